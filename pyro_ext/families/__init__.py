@@ -1,0 +1,1 @@
+"""Distributions over whitened coordinates. They know nothing of Pyro."""

@@ -1,0 +1,87 @@
+"""The distributions that a family starts from."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+def standard_log_prob(x: Tensor) -> Tensor:
+    return -0.5 * (x * x).sum(-1) - 0.5 * x.shape[-1] * math.log(2 * math.pi)
+
+
+class Base(nn.Module):
+    """The standard normal, in the dtype and on the device of ``like``, a vector of its length."""
+
+    origin: Tensor
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("origin", torch.zeros_like(like), persistent=False)
+
+    def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
+        # Single precision is five times as fast to draw, and fine enough for noise.
+        shape, device = (count, len(self.origin)), self.origin.device
+        noise = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+        return noise.to(self.origin.dtype)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return standard_log_prob(x)
+
+    def score(self, x: Tensor) -> Tensor:
+        return -x
+
+    def reweight(self, x: Tensor, log_ratios: Tensor) -> None:
+        """Match the mass of each mode to importance-weighted draws. Here there is only one."""
+
+
+class MixtureBase(Base):
+    """One Gaussian for each mode of the posterior, since a flow cannot move mass across a gap."""
+
+    log_weights: Tensor
+    locs: Tensor
+    scales: Tensor
+    inverse_scales: Tensor
+
+    def __init__(self, log_weights: Tensor, locs: Tensor, scale_trils: Tensor) -> None:
+        super().__init__(locs[0])
+        eye = torch.eye(locs.shape[-1]).to(locs)
+        self.register_buffer("log_weights", log_weights.log_softmax(0))
+        self.register_buffer("locs", locs)
+        self.register_buffer("scales", scale_trils)
+        self.register_buffer(
+            "inverse_scales", torch.linalg.solve_triangular(scale_trils, eye, upper=False)
+        )
+
+    def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
+        noise = super().sample(count, generator)
+        modes = torch.multinomial(self.log_weights.exp(), count, True, generator=generator)
+        x = noise
+        for mode, (loc, scale) in enumerate(zip(self.locs, self.scales, strict=True)):
+            x = torch.where((modes == mode)[:, None], loc + noise @ scale.mT, x)
+        return x
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self._by_mode(x)[0].logsumexp(0).reshape(x.shape[:-1])
+
+    def score(self, x: Tensor) -> Tensor:
+        log_probs, standardised = self._by_mode(x)
+        scores = -standardised @ self.inverse_scales
+        return (log_probs.softmax(0)[..., None] * scores).sum(0).reshape(x.shape)
+
+    def log_shares(self, x: Tensor) -> Tensor:
+        """The log probability that each point came from each mode: ``(modes, points)``."""
+        return self._by_mode(x)[0].log_softmax(0)
+
+    def reweight(self, x: Tensor, log_ratios: Tensor) -> None:
+        mass = (self.log_shares(x) + log_ratios).logsumexp(-1).log_softmax(0)
+        # Noisy weights can starve a mode, which then is never drawn again; so move in small steps.
+        change = (mass - self.log_weights).nan_to_num(0.0).clamp(-0.5, 0.5)
+        self.log_weights.copy_((self.log_weights + change).log_softmax(0))
+
+    def _by_mode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        standardised = (x.reshape(-1, x.shape[-1]) - self.locs[:, None]) @ self.inverse_scales.mT
+        offsets = self.log_weights + self.inverse_scales.diagonal(0, -2, -1).log().sum(-1)
+        return standard_log_prob(standardised) + offsets[:, None], standardised

@@ -1,0 +1,116 @@
+"""Coupling layers: some coordinates stay, and decide how the others move."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..checks import require_count
+from .layer import Layer
+from .monotone import Affine, Monotone
+
+MAX_DIRECT_INPUTS = 256
+
+
+class Conditioner(nn.Module):
+    """A network with one hidden layer, whose output starts at zero.
+
+    Up to ``MAX_DIRECT_INPUTS`` inputs also feed the output directly, because a log-scale that is
+    linear in another coordinate, a funnel, is the commonest departure from a Gaussian.
+    """
+
+    def __init__(self, inputs: int, outputs: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.direct = inputs <= MAX_DIRECT_INPUTS
+        features = hidden_dim + (inputs if self.direct else 0) + 1
+        # Weights are of order one and the gains do the scaling, so one step size suits any width.
+        self.input_gain, self.output_gain = (inputs + 1) ** -0.5, features**-0.5
+        self.hidden = nn.Parameter(torch.randn(inputs + 1, hidden_dim))
+        self.output = nn.Parameter(torch.zeros(features, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        one = x.new_ones((*x.shape[:-1], 1))
+        x = torch.cat([x, one], -1)
+        hidden = F.silu(x @ (self.hidden * self.input_gain))
+        return torch.cat([hidden, x if self.direct else one], -1) @ (self.output * self.output_gain)
+
+
+class Coupling(Layer):
+    """``y_b = f(x_b; net(x_a, context))`` and ``y_a = x_a``, where ``mask`` is true on ``a``.
+
+    ``f`` is ``Shift()`` in NICE (Dinh et al. 2014) and ``Affine()``, the default, in RealNVP
+    (Dinh et al. 2017). It may be any ``Monotone``, such as ``Spline()``.
+
+    >>> layer = Coupling(torch.tensor([True, False, True]))
+    >>> layer(torch.ones(3))[0].tolist()
+    [1.0, 1.0, 1.0]
+    """
+
+    order: Tensor
+    restore: Tensor
+
+    def __init__(
+        self,
+        mask: Tensor,
+        monotone: Monotone | None = None,
+        hidden_dim: int = 32,
+        context_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        require_count("hidden_dim", hidden_dim)
+        if mask.dtype != torch.bool or mask.dim() != 1 or mask.all():
+            raise ValueError("mask must be a boolean vector with at least one false entry.")
+        self.monotone = monotone or Affine()
+        kept = int(mask.sum())
+        self.sizes = [kept, len(mask) - kept]
+        self.register_buffer("order", torch.argsort(~mask, stable=True))
+        self.register_buffer("restore", torch.argsort(self.order))
+        self.net = Conditioner(kept + context_dim, self.monotone.size * self.sizes[1], hidden_dim)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        kept, moved = self._split(x)
+        moved, log_slope = self.monotone.forward(moved, self._condition(kept, context))
+        return self._merge(kept, moved), log_slope.sum(-1)
+
+    def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        kept, moved = self._split(y)
+        moved, log_slope = self.monotone.inverse(moved, self._condition(kept, context))
+        return self._merge(kept, moved), log_slope.sum(-1)
+
+    def forward_with_score(
+        self, x: Tensor, score: Tensor, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        (kept, moved), (kept_score, moved_score) = self._split(x), self._split(score)
+        image, log_slope = self.monotone.forward(moved, self._condition(kept, context))
+        moved_score = self.monotone.push_score(moved, log_slope, moved_score)
+        outputs, weights = [image], [moved_score]
+        if log_slope.requires_grad:
+            outputs, weights = [image, log_slope], [moved_score, torch.ones_like(log_slope)]
+        (pull,) = torch.autograd.grad(outputs, kept, weights, retain_graph=True)
+        score = self._merge(kept_score - pull, moved_score)
+        return self._merge(kept, image), log_slope.sum(-1), score
+
+    def _condition(self, kept: Tensor, context: Tensor | None) -> Tensor:
+        if context is not None:
+            kept = torch.cat([kept, context.expand(*kept.shape[:-1], -1)], -1)
+        return self.net(kept)
+
+    def _split(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.gather(-1, self.order.expand_as(x)).split_with_sizes(self.sizes, -1)
+
+    def _merge(self, kept: Tensor, moved: Tensor) -> Tensor:
+        joined = torch.cat([kept, moved], -1)
+        return joined.gather(-1, self.restore.expand_as(joined))
+
+
+def coupling_mask(dim: int, index: int) -> Tensor:
+    """The mask for the ``index``-th coupling of a stack.
+
+    Each pair of layers splits the coordinates by one binary digit of their position, so within
+    ``2 * ceil(log2(dim))`` layers every coordinate has conditioned every other.
+    """
+    if dim == 1:
+        return torch.tensor([False])
+    digit = (index // 2) % (dim - 1).bit_length()
+    return (torch.arange(dim) >> digit) % 2 == index % 2

@@ -1,0 +1,105 @@
+"""The interface of an invertible layer, and ways to combine layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ._zuko import LazyTransform
+
+
+class Layer(nn.Module):
+    """A bijection of R^d onto itself, which keeps no cache.
+
+    Points have shape ``(*, d)`` and log-determinants shape ``(*)``. A subclass writes ``forward``
+    and ``inverse``. Layers that are not conditional ignore ``context``.
+    """
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map noise towards the latent. Returns ``y`` and ``log |det dy/dx|``."""
+        raise NotImplementedError
+
+    def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns ``x`` and ``log |det dx/dy|``."""
+        raise NotImplementedError
+
+    def forward_with_score(
+        self, x: Tensor, score: Tensor, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """``forward``, which also turns the score of a density at ``x`` into its image's at ``y``.
+
+        ``x`` must require gradients, and the scores carry none. This version differentiates the
+        inverse; layers with a simple Jacobian do without it (Vaitl et al. 2024).
+        """
+        y, log_det = self(x, context)
+        point = y.detach().requires_grad_()
+        origin, inverse_log_det = self.inverse(point, context)
+        (score,) = torch.autograd.grad((origin * score).sum() + inverse_log_det.sum(), point)
+        return y, log_det, score
+
+
+class Chain(Layer):
+    """Layers applied in order."""
+
+    def __init__(self, layers: Iterable[Layer | LazyTransform]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(map(_as_layer, layers))
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = x.new_zeros(x.shape[:-1])
+        for layer in self.layers:
+            x, log_det = layer(x, context)
+            total = total + log_det
+        return x, total
+
+    def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = y.new_zeros(y.shape[:-1])
+        for layer in reversed(self._layers()):
+            y, log_det = layer.inverse(y, context)
+            total = total + log_det
+        return y, total
+
+    def forward_with_score(
+        self, x: Tensor, score: Tensor, context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        total = x.new_zeros(x.shape[:-1])
+        for layer in self._layers():
+            x, log_det, score = layer.forward_with_score(x, score, context)
+            total = total + log_det
+        return x, total, score
+
+    def _layers(self) -> list[Layer]:
+        return list(self.layers)  # type: ignore[arg-type]
+
+
+class ZukoLayer(Layer):
+    """A zuko ``LazyTransform``, whose forward direction is taken to lead from noise to latent."""
+
+    def __init__(self, transform: LazyTransform) -> None:
+        super().__init__()
+        self.transform = transform
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        y, log_det = self.transform(context).call_and_ladj(x)
+        return y, _per_point(log_det, x)
+
+    def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        x, log_det = self.transform(context).inv.call_and_ladj(y)
+        return x, _per_point(log_det, y)
+
+
+def _per_point(log_det: Tensor, x: Tensor) -> Tensor:
+    return log_det.sum(-1) if log_det.dim() == x.dim() else log_det.expand(x.shape[:-1])
+
+
+def _as_layer(layer: Layer | LazyTransform) -> Layer:
+    if isinstance(layer, Layer):
+        return layer
+    if isinstance(layer, LazyTransform):
+        return ZukoLayer(layer)
+    raise TypeError(
+        "layers must hold pyro_ext.flows.Layer or zuko LazyTransform objects, "
+        f"not {type(layer).__name__}."
+    )

@@ -1,0 +1,118 @@
+"""Learned centring: each element of a location-scale site is as centred as its data warrant.
+
+The rest of the model acts on an element ``v`` roughly like a Gaussian factor
+``exp(h (v - a) - w (v - a)^2 / 2)``. Times a prior with location ``m`` and precision ``p``, that
+gives a Gaussian, whose standardised value is the coordinate ``u``::
+
+    v = a + (p (m - a) + h) / (p + w) + u / sqrt(p + w)
+
+With ``w = 0`` this is the non-centred form, and as ``w`` grows it becomes the centred one. The
+weight ``w / (p + w)`` plays the part of ``c`` in Gorinova et al. (2020), but follows the prior's
+scale from draw to draw, which removes the funnel of a Gaussian hierarchy exactly.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ..joint.densities import compact
+from ..joint.layout import Latent, Layout
+from ..joint.log_joint import LogJoint
+from ..joint.priors import is_correlated, location_and_scale
+
+PROBES = 32
+# A pull of more standard deviations than this is no Gaussian factor, and would not extrapolate.
+STRONGEST_PULL = 5.0
+
+
+class Centring(nn.Module):
+    """A ``Placement``. ``factors`` holds ``a``, ``h`` and ``w`` for each flat coordinate."""
+
+    factors: Tensor
+
+    def __init__(self, layout: Layout, factors: Tensor | None = None) -> None:
+        super().__init__()
+        if factors is None:
+            factors = layout.flatten(lambda latent: torch.zeros_like(latent.initial)).repeat(3, 1)
+        self.register_buffer("factors", factors)
+        self.spans: dict[str, slice] = {}
+        start = 0
+        for latent, size in zip(layout.latents.values(), layout.sizes, strict=True):
+            if latent.moving_prior is not None:
+                self.spans[latent.name] = slice(start, start + size)
+            start += size
+
+    def place(self, name: str, prior: Distribution, piece: Tensor) -> tuple[Tensor, Tensor | None]:
+        moments = location_and_scale(prior) if name in self.spans else None
+        if moments is None:
+            return piece, None
+        loc, scale = moments
+        factors = self.factors[:, self.spans[name]].to(piece.dtype)
+        anchor, pull, weight = factors.reshape(3, *piece.shape)
+        if is_correlated(prior):
+            return _place_correlated(loc, scale, piece, pull - weight * (loc - anchor), weight)
+        prior_precision = (compact(scale) ** 2).reciprocal()
+        variance = (prior_precision + weight).reciprocal()
+        spread = variance.sqrt()
+        mean = anchor + variance * (prior_precision * (loc - anchor) + pull)
+        return mean + spread * piece, spread.log().sum()
+
+
+def _place_correlated(
+    loc: Tensor, scale_tril: Tensor, piece: Tensor, pull: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    eye = torch.eye(piece.shape[-1], dtype=piece.dtype, device=piece.device)
+    root = torch.linalg.cholesky_ex(eye + scale_tril.mT @ (weight[..., None] * scale_tril)).L
+    shift = torch.linalg.solve_triangular(root, scale_tril.mT @ pull[..., None], upper=False)
+    standardised = torch.linalg.solve_triangular(root.mT, piece[..., None] + shift, upper=True)
+    log_det = (scale_tril.diagonal(0, -2, -1) / root.diagonal(0, -2, -1)).log().sum()
+    return loc + (scale_tril @ standardised)[..., 0], log_det
+
+
+def non_centred_start(latent: Latent) -> Tensor:
+    """The coordinates of the latent's initial value when ``w = 0``."""
+    if latent.moving_prior is None:
+        return latent.initial
+    loc, scale = latent.moving_prior
+    offset = latent.initial - loc
+    if latent.correlated_prior:
+        offset = torch.linalg.solve_triangular(scale, offset[..., None], upper=False)[..., 0]
+    else:
+        offset = offset / scale
+    return offset.nan_to_num(0.0, 0.0, 0.0).to(latent.initial)
+
+
+def moving_coordinates(layout: Layout) -> Tensor:
+    """Which flat coordinates centring acts on."""
+    return layout.flatten(
+        lambda latent: torch.full_like(latent.initial, latent.moving_prior is not None)
+    ).bool()
+
+
+def learn_centring(joint: LogJoint, points: Tensor, widths: Tensor) -> Centring:
+    """Match each Gaussian factor to the model's slope and curvature, averaged over ``points``.
+
+    ``widths`` are rough standard deviations of the coordinates, given all the others.
+    """
+    layout = joint.layout
+
+    def unconstrained(point: Tensor) -> Tensor:
+        values = joint.run(point, last=next(reversed(layout.latents))).unconstrained
+        return layout.flatten(lambda latent: values[latent.name]).to(point)
+
+    moving = moving_coordinates(layout)
+    signs = torch.randn_like(points).sign() * moving
+    with torch.no_grad():
+        values = joint.map(unconstrained, points, chunked=True)
+        shifted = joint.map(unconstrained, points + widths * signs, chunked=True)
+    # Hutchinson's estimate of the Hessian's diagonal, by central differences.
+    nudges = 0.1 * signs * (shifted - values).square().mean(0).sqrt()
+    slopes = joint.value_and_gradient(points.repeat(2, 1), torch.cat([nudges, -nudges]))[1]
+    ahead, behind = slopes.chunk(2)
+    weight = ((behind - ahead) / (2 * nudges)).nanmean(0).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
+    limit = STRONGEST_PULL * weight.sqrt()
+    pull = slopes.nanmean(0).nan_to_num(0.0, 0.0, 0.0).clamp(-limit, limit)
+    anchor = torch.where(weight > 0, values.nanmean(0), 0.0)
+    return Centring(layout, torch.stack([anchor, pull, weight]) * moving)

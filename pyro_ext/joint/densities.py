@@ -1,0 +1,109 @@
+"""The log density of one site, as Pyro defines it, in a form that is cheap under ``vmap``."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .supports import bijection_onto, elementary_support, innermost, wrapped
+
+Message = dict[str, Any]
+Mask = Tensor | bool
+
+# Elementwise distributions whose density does real work on parameters that a plate expanded.
+COMPACTABLE = {
+    dist.Normal: ("loc", "scale"),
+    dist.Cauchy: ("loc", "scale"),
+    dist.Laplace: ("loc", "scale"),
+    dist.StudentT: ("df", "loc", "scale"),
+    dist.Gamma: ("concentration", "rate"),
+}
+SMALLEST_COMPACTED = 64
+
+
+def batch_shape_of_elements(fn: Distribution) -> torch.Size:
+    """The batch shape of ``fn`` with every ``to_event`` undone."""
+    reinterpreted = len(fn.event_shape) - len(innermost(fn).event_shape)
+    return fn.batch_shape + fn.event_shape[:reinterpreted]
+
+
+def site_mask(site: Message) -> Mask:
+    """Which elements of ``batch_shape_of_elements`` count towards the joint."""
+    inner = innermost(site["fn"])
+    masks = [(site["mask"], site["fn"])] + [
+        (fn._mask, fn) for fn in wrapped(site["fn"]) if isinstance(fn, dist.MaskedDistribution)
+    ]
+    combined: Mask = True
+    for mask, fn in masks:
+        if mask is False:
+            return False
+        if isinstance(mask, Tensor):
+            mask = pad_right(mask, len(fn.event_shape) - len(inner.event_shape))
+            combined = mask if combined is True else combined & mask
+    return combined
+
+
+def site_log_density(site: Message, value: Tensor, check_support: bool = False) -> Tensor | None:
+    """The scaled and masked log density, summed. ``None`` if the site is masked out whole."""
+    mask, outer, fn = site_mask(site), site["fn"], innermost(site["fn"])
+    if mask is False:
+        return None
+    if mask is not True:
+        value = _replace_masked_nans(fn, value, mask)
+    terms = _log_prob(fn, value)
+    if check_support:
+        inside = elementary_support(fn).check(value)
+        inside = inside.flatten(terms.dim()).all(-1) if inside.dim() > terms.dim() else inside
+        terms = torch.where(inside, terms, -torch.inf)
+    if mask is not True:
+        terms = torch.where(mask, terms, 0.0)
+    shape = batch_shape_of_elements(outer)
+    if terms.shape != shape:
+        terms = torch.broadcast_tensors(terms, terms.new_empty(()).expand(shape))[0]
+    scale = site["scale"]
+    if isinstance(scale, Tensor):
+        return (terms * pad_right(scale, len(shape) - len(outer.batch_shape))).sum()
+    return terms.sum() if scale == 1 else terms.sum() * scale
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """``tensor`` with each broadcast dimension cut back to length one."""
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def _log_prob(fn: Any, value: Tensor) -> Tensor:
+    if type(fn) is dist.Multinomial:
+        # torch's own version writes in place under a mask, which vmap cannot do.
+        powers = torch.where(value == 0, 0.0, fn.logits) * value
+        return (value.sum(-1) + 1).lgamma() + (powers - (value + 1).lgamma()).sum(-1)
+    if type(fn) in COMPACTABLE and fn.batch_shape.numel() >= SMALLEST_COMPACTED:
+        fn = copy.copy(fn)
+        for name in COMPACTABLE[type(fn)]:
+            setattr(fn, name, compact(getattr(fn, name)))
+    return fn.log_prob(value)
+
+
+def _replace_masked_nans(fn: Distribution, value: Tensor, mask: Tensor) -> Tensor:
+    """A NaN under a mask leaves the density alone but would poison its gradient."""
+    if not value.is_floating_point():
+        return value
+    filler = torch.zeros_like(value)
+    if not isinstance(fn, dist.Unit) and not elementary_support(fn).is_discrete:
+        try:
+            transform = bijection_onto(fn)
+            filler = transform(value.new_zeros(transform.inverse_shape(value.shape))).detach()
+        except NotImplementedError:
+            pass
+    return torch.where(pad_right(mask, len(fn.event_shape)), value, filler)
+
+
+def pad_right(tensor: Tensor, dims: int) -> Tensor:
+    return tensor.reshape(tensor.shape + (1,) * dims) if dims else tensor

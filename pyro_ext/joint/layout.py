@@ -1,0 +1,250 @@
+"""One inspection of a model: its latents, their places in a flat vector, and its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.distributions import constraints
+from pyro.poutine.indep_messenger import CondIndepStackFrame
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..errors import UnsupportedModelError
+from .densities import Message, batch_shape_of_elements, pad_right, site_log_density, site_mask
+from .priors import is_correlated, location_and_scale, typical_range
+from .program import Parameter, Program, Visitor
+from .supports import bijection_onto, elementary_support, innermost
+
+InitFn = Callable[[Message], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A continuous latent site. Tensors are unconstrained, as found on the inspecting run."""
+
+    name: str
+    shape: torch.Size
+    event_dim: int
+    plates: tuple[CondIndepStackFrame, ...]
+    initial: Tensor
+    spread: Tensor
+    moving_prior: tuple[Tensor, Tensor] | None
+    """The prior's location and scale, if it has them and they follow latents or parameters."""
+    correlated_prior: bool
+
+
+@dataclass
+class Layout:
+    """The fixed structure of a model."""
+
+    latents: dict[str, Latent] = field(default_factory=dict)
+    order: list[str] = field(default_factory=list)
+    """The latent and deterministic sites, as the model meets them."""
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    bounded_by_latents: set[str] = field(default_factory=set)
+    """Sites whose support follows a latent or a parameter."""
+    masked: dict[str, Tensor] = field(default_factory=dict)
+    """The unconstrained elements of a latent whose prior a tensor masks out."""
+    idle: dict[str, Tensor] = field(default_factory=dict)
+    """Those masked elements that nothing else reads, as with ``obs_mask``."""
+    batch_sizes: dict[str, int] = field(default_factory=dict)
+    """The ``subsample_size`` of each plate that has one."""
+    minibatched: Collection[str] = ()
+    """Those of these plates that cannot run on all of their rows."""
+    operations: int = 0
+    elements: int = 0
+    """With ``operations``, the size and number of the tensors that one gradient keeps."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [latent.initial.numel() for latent in self.latents.values()]
+
+    @property
+    def dim(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        """The distinct tensors that are learned."""
+        leaves = {id(p.leaf): p.leaf for p in self.parameters.values() if p.leaf.requires_grad}
+        return list(leaves.values())
+
+    def flatten(self, piece: Callable[[Latent], Tensor]) -> Tensor:
+        return torch.cat([piece(latent).reshape(-1) for latent in self.latents.values()])
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Cut the last dimension of ``flat`` into the unconstrained shape of each latent."""
+        pieces = flat.split_with_sizes(self.sizes, -1)
+        return {
+            name: piece.reshape(flat.shape[:-1] + latent.initial.shape)
+            for (name, latent), piece in zip(self.latents.items(), pieces, strict=True)
+        }
+
+
+def inspect(program: Program, init_loc_fn: InitFn | None = None) -> Layout:
+    """Find the layout of a model, or refuse it."""
+    inspector = _Inspector(program, init_loc_fn)
+    try:
+        return inspector.survey()
+    except (RuntimeError, ValueError, IndexError):
+        if not inspector.batch_sizes:
+            raise
+    # The model is handed one minibatch of data, so its plates must keep their size.
+    return _Inspector(program, init_loc_fn, set(inspector.batch_sizes)).survey()
+
+
+class _Inspector(Visitor):
+    def __init__(
+        self, program: Program, init_loc_fn: InitFn | None, minibatched: Collection[str] = ()
+    ) -> None:
+        super().__init__({}, minibatched)
+        self.program, self.init_loc_fn = program, init_loc_fn
+        data = [x for x in tree_leaves((program.args, dict(program.kwargs))) if torch.is_tensor(x)]
+        self.like = next((x for x in data if x.is_floating_point()), torch.zeros(()))
+
+    def survey(self) -> Layout:
+        try:
+            self._run(validate=True)
+        except UnsupportedModelError:
+            raise
+        except ValueError:
+            # A distribution may be invalid at the first guess yet valid where the posterior is.
+            self._run(validate=False)
+        if self.layout.dim == 0:
+            raise UnsupportedModelError(
+                "The model has no continuous latent site, so there is no posterior to fit. Add a "
+                "pyro.sample statement without obs=, or optimise its parameters with pyro.infer.SVI."
+            )
+        return self.layout
+
+    def _run(self, validate: bool) -> None:
+        self.layout = Layout(batch_sizes=self.batch_sizes, minibatched=self.minibatched)
+        self.names: set[str] = set()
+        counting = torch.autograd.graph.saved_tensors_hooks(self._count, lambda tensor: tensor)
+        with torch.enable_grad(), counting:
+            self.program.run(self, validate)
+
+    def _count(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            self.layout.operations += 1
+            self.layout.elements += tensor.numel()
+        return tensor.detach()
+
+    def latent(self, site: Message) -> Tensor:
+        name, fn = site["name"], site["fn"]
+        transform = self._bijection(site)
+        with torch.no_grad():
+            initial, spread = typical_range(fn, transform, self.like)
+            chosen = self.init_loc_fn(site) if self.init_loc_fn else None
+            if chosen is not None:
+                chosen = torch.as_tensor(chosen).to(initial).expand(fn.batch_shape + fn.event_shape)
+                initial = transform.inv(chosen).clone()
+                if not initial.isfinite().all():
+                    raise ValueError(f"init_loc_fn gave site '{name}' a value outside its support.")
+        mask = site_mask(site)
+        if isinstance(mask, Tensor):
+            hidden = pad_right(~mask, initial.dim() - len(batch_shape_of_elements(fn)))
+            self.layout.masked[name] = hidden.expand(initial.shape)
+        prior = location_and_scale(fn) if mask is True else None
+        moves = prior is not None and any(tensor.requires_grad for tensor in prior)
+        value = transform(initial.clone().requires_grad_()).clone()
+        self.layout.latents[name] = Latent(
+            name,
+            value.shape,
+            len(fn.event_shape),
+            tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized),
+            initial,
+            spread,
+            (prior[0].detach(), prior[1].detach()) if prior and moves else None,
+            is_correlated(fn),
+        )
+        self.layout.order.append(name)
+        self._score(site, value)
+        return value
+
+    def observed(self, site: Message) -> None:
+        if site["name"] not in self.fixed:
+            _check_data(site)
+        self._score(site, site["value"])
+
+    def deterministic(self, site: Message) -> None:
+        self.layout.order.append(site["name"])
+
+    def _score(self, site: Message, value: Tensor) -> None:
+        if site["name"] in self.names:
+            raise UnsupportedModelError(
+                f"Site '{site['name']}' is sampled twice in one run. Give each site its own name."
+            )
+        self.names.add(site["name"])
+        if _support_moves(site["fn"]):
+            self.layout.bounded_by_latents.add(site["name"])
+        site_log_density(site, value)
+
+    def _pyro_post_param(self, site: Message) -> None:
+        name, value = site["name"], site["value"]
+        store = pyro.get_param_store()
+        own = site["args"][1] if len(site["args"]) > 1 else None
+        if isinstance(own, torch.nn.Parameter) and site["kwargs"]["constraint"] is constraints.real:
+            # A module computes with its own tensor, whatever the store holds under that name.
+            parameter = Parameter(own, constraints.real)
+        else:
+            constraint = store._constraints.get(name, site["kwargs"]["constraint"])
+            leaf = getattr(value, "_pyro_unconstrained_param", None)
+            parameter = Parameter(value.unconstrained() if leaf is None else leaf, constraint)
+        self.layout.parameters[name] = parameter
+
+    def _bijection(self, site: Message) -> torch.distributions.Transform:
+        name, support = site["name"], elementary_support(site["fn"])
+        for frame in site["cond_indep_stack"]:
+            if frame.full_size is not None and frame.size < frame.full_size:
+                raise UnsupportedModelError(
+                    f"Latent site '{name}' is in plate '{frame.name}', of which the model sees only "
+                    "some rows. Pass all of the data, and select rows with subsample_size."
+                )
+        if support.is_discrete:
+            raise UnsupportedModelError(
+                f"Latent site '{name}' is discrete. Sum it out, for example with "
+                "MixtureSameFamily or pyro.factor, or observe it. In SVI you can also hide it from "
+                "the guide with poutine.block and enumerate it with TraceEnum_ELBO."
+            )
+        try:
+            return bijection_onto(site["fn"])
+        except NotImplementedError:
+            raise UnsupportedModelError(
+                f"No bijection is known onto the support {support} of site '{name}'. Write it as a "
+                "function of an unconstrained latent, for example with poutine.reparam."
+            ) from None
+
+
+def _support_moves(fn: Any) -> bool:
+    if isinstance(innermost(fn), dist.Unit | dist.Delta):
+        return False
+    bounds = vars(elementary_support(fn)).values()
+    return any(isinstance(bound, Tensor) and bound.requires_grad for bound in bounds)
+
+
+def _check_data(site: Message) -> None:
+    name, value, fn, mask = site["name"], site["value"], innermost(site["fn"]), site_mask(site)
+    if mask is False or isinstance(fn, dist.Unit | dist.Delta):
+        return
+    if not isinstance(value, Tensor):
+        raise TypeError(f"obs at site '{name}' must be a tensor, not {type(value).__name__}.")
+    if value.requires_grad:
+        return
+    event_dims = len(fn.event_shape)
+    missing = value.isnan().flatten(-event_dims).any(-1) if event_dims else value.isnan()
+    if (missing & mask).any():
+        raise UnsupportedModelError(
+            f"The data at site '{name}' contain NaN. Drop those rows, or mask them with "
+            "poutine.mask or obs_mask."
+        )
+    if fn._validate_args and not _support_moves(fn) and (~fn.support.check(value) & mask).any():
+        raise UnsupportedModelError(
+            f"The data at site '{name}' lie outside the support {fn.support} of "
+            f"{type(fn).__name__}. Correct the data, or choose a distribution that allows them."
+        )

@@ -1,0 +1,228 @@
+"""A model as a function of a batch of flat, unconstrained vectors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..errors import UnsupportedModelError
+from .evaluation import Evaluation, FlatEvaluation, Placement, total
+from .layout import InitFn, Layout, inspect
+from .program import Program, quiet_vmap, seeded
+
+T = TypeVar("T")
+
+# Intermediate elements for one chunk of points: small enough to stay near the processor's cache.
+CHUNK_ELEMENTS = {"cpu": 2**21}
+ACCELERATOR_CHUNK_ELEMENTS = 2**26
+
+
+@dataclasses.dataclass(frozen=True)
+class LogJoint:
+    """``log p(data, latents)`` with the Jacobian of the map from flat vectors to latents.
+
+    Points have shape ``(n, dim)``. They are vectorised with ``vmap``, so the model need not
+    broadcast; if that fails they run one by one, and ``loop_reason`` says why.
+    """
+
+    program: Program
+    layout: Layout
+    placement: Placement | None = None
+    loop_reason: str | None = None
+    is_random: bool = False
+    """Whether the model draws random numbers of its own."""
+    noise_seed: int | None = None
+    """Makes a random model repeat one draw, for optimisers that need a fixed function."""
+
+    @staticmethod
+    def of(program: Program, init_loc_fn: InitFn | None = None) -> LogJoint:
+        """Inspect a model, and find out how it can be run."""
+        joint = LogJoint(program, inspect(program, init_loc_fn))
+        initial = joint.layout.flatten(lambda latent: latent.initial)
+        spread = joint.layout.flatten(lambda latent: latent.spread).clamp(max=1)
+        points = initial + spread * torch.randn(4, len(initial)).to(initial)
+        try:
+            values = joint.value_and_gradient(points)[0]
+            joint.sites(points[:2])
+        except UnsupportedModelError:
+            raise
+        except (RuntimeError, ValueError, TypeError, IndexError) as failure:
+            joint = joint.replace(loop_reason=f"vmap cannot run the model: {first_line(failure)}")
+            values = joint.value_and_gradient(points)[0]
+        again = joint.value_and_gradient(points)[0]
+        is_random = not torch.allclose(values, again, rtol=1e-6, atol=1e-6, equal_nan=True)
+        if joint.layout.masked:
+            joint.layout.idle = joint._idle_elements(points)
+        return joint.replace(is_random=is_random)
+
+    def replace(self, **changes: Any) -> LogJoint:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def chunk_size(self) -> int:
+        """How many points to evaluate at once."""
+        device = next(iter(self.layout.latents.values())).initial.device.type
+        budget = CHUNK_ELEMENTS.get(device, ACCELERATOR_CHUNK_ELEMENTS)
+        return max(2, budget // (self.layout.elements + self.layout.dim))
+
+    def __call__(self, points: Tensor, nudges: Tensor | None = None) -> Tensor:
+        def log_joint(point: Tensor, nudge: Tensor | None = None) -> Tensor:
+            run = self.run(point, nudge)
+            return total([*run.log_densities.values(), *run.log_dets.values()], point)
+
+        return self.map(log_joint, *([points] if nudges is None else [points, nudges]))
+
+    def run(
+        self, point: Tensor, nudge: Tensor | None = None, last: str | None = None
+    ) -> FlatEvaluation:
+        """Run the model at a single point."""
+        run = FlatEvaluation(self.layout, self.placement, point, nudge, last)
+        self.program.run(run)
+        run.finish()
+        return run
+
+    def latents(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The value of each latent site, and the log-determinant of the map to them."""
+        last = next(reversed(self.layout.latents))
+
+        def latents(point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+            run = self.run(point, last=last)
+            values = {name: run.values[name] for name in self.layout.latents}
+            return values, total(run.log_dets.values(), point)
+
+        return self.map(latents, points)
+
+    def sites(self, points: Tensor) -> dict[str, Tensor]:
+        """The value of each latent and deterministic site, without gradients."""
+        last = self.layout.order[-1]
+        with torch.no_grad():
+            return self.map(lambda x: self.run(x, last=last).values, points, chunked=True)
+
+    def on(self, program: Program, points: Tensor) -> Tensor:
+        """The log joint of another model or other data, at the latents that ``points`` give here.
+
+        Plates that hold no latent keep their ``subsample_size``.
+        """
+        values, log_det = self.latents(points)
+        plates = {frame.name for latent in self.layout.latents.values() for frame in latent.plates}
+        minibatched = self.layout.batch_sizes.keys() - plates
+
+        def log_density(given: dict[str, Tensor]) -> Tensor:
+            run = Evaluation(self.layout, given, minibatched=minibatched)
+            run.parameters = {}
+            program.run(run)
+            run.finish()
+            return total(run.log_densities.values(), points)
+
+        return self.map(log_density, values, shared_noise=True) + log_det
+
+    def value(self, points: Tensor) -> Tensor:
+        """The log joint without gradients; NaN where the model's linear algebra fails."""
+        with torch.no_grad():
+            return self._guarded(lambda chunk: [self(chunk)], points, [points[:, 0]])[0]
+
+    def value_and_gradient(
+        self, points: Tensor, nudges: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As ``value``, with the gradient in the points, or in the nudges if they are given."""
+        dim = points.shape[-1]
+
+        def differentiate(chunk: Tensor) -> list[Tensor]:
+            inputs = [part.detach() for part in chunk.split(dim, -1)]
+            values = self(*inputs[:-1], inputs[-1].requires_grad_())
+            if not values.requires_grad:
+                return [values, torch.zeros_like(inputs[-1])]
+            (gradient,) = torch.autograd.grad(values.sum(), inputs[-1], materialize_grads=True)
+            return [values.detach(), gradient]
+
+        rows = points if nudges is None else torch.cat([points, nudges], -1)
+        with torch.enable_grad():
+            values, gradients = self._guarded(differentiate, rows, [points[:, 0], points])
+        return values, gradients
+
+    def blame(self, points: Tensor) -> str | None:
+        """The first site whose density or gradient is not finite at one of the points."""
+        values, gradients = self.value_and_gradient(points)
+        for point in points[~(values.isfinite() & gradients.isfinite().all(-1))][:4]:
+            run = FlatEvaluation(self.layout, self.placement, point.detach().requires_grad_())
+            with torch.enable_grad():
+                try:
+                    self.program.run(run)
+                except torch.linalg.LinAlgError:
+                    return next(reversed(run.values), None)
+                terms = [*run.log_densities.items(), *run.log_dets.items()]
+                for name, term in terms:
+                    if not term.isfinite():
+                        return name
+                inputs = [*run.given.values(), *self.layout.leaves]
+                for name, term in terms:
+                    if term.requires_grad:
+                        slopes = torch.autograd.grad(
+                            term, inputs, retain_graph=True, materialize_grads=True
+                        )
+                        if not all(slope.isfinite().all() for slope in slopes):
+                            return name
+        return None
+
+    def map(
+        self,
+        function: Callable[..., T],
+        *batches: Any,
+        chunked: bool = False,
+        shared_noise: bool = False,
+    ) -> T:
+        """Apply a function of single points along the first dimension."""
+        frozen = self.noise_seed is not None
+        if self.loop_reason is None:
+            randomness = "same" if frozen or shared_noise else "different"
+            chunk_size = self.chunk_size if chunked else None
+            with quiet_vmap(), self._noise():
+                return torch.vmap(function, randomness=randomness, chunk_size=chunk_size)(*batches)
+        results = []
+        for row in range(len(tree_leaves(batches)[0])):
+            with self._noise():
+                results.append(function(*tree_map(lambda x, row=row: x[row], batches)))
+        return tree_map(lambda *rows: torch.stack(rows), *results)
+
+    def _noise(self) -> Any:
+        return nullcontext() if self.noise_seed is None else seeded(self.noise_seed)
+
+    def _idle_elements(self, points: Tensor) -> dict[str, Tensor]:
+        def log_density(point: Tensor) -> Tensor:
+            return total(self.run(point).log_densities.values(), point) + 0 * point.sum()
+
+        def slopes(chunk: Tensor) -> list[Tensor]:
+            chunk = chunk.detach().requires_grad_()
+            return list(torch.autograd.grad(self.map(log_density, chunk).sum(), chunk))
+
+        with torch.enable_grad():
+            unread = self.layout.split((self._guarded(slopes, points, [points])[0] == 0).all(0))
+        idle = {name: unread[name] & hidden for name, hidden in self.layout.masked.items()}
+        return {name: elements for name, elements in idle.items() if elements.any()}
+
+    def _guarded(
+        self, function: Callable[[Tensor], list[Tensor]], rows: Tensor, shapes: list[Tensor]
+    ) -> list[Tensor]:
+        def attempt(chunk: Tensor) -> list[Tensor]:
+            try:
+                return function(chunk)
+            except torch.linalg.LinAlgError:
+                if len(chunk) == 1:
+                    return [torch.full_like(like[:1], torch.nan) for like in shapes]
+                return gather(chunk.chunk(2))
+
+        def gather(chunks: tuple[Tensor, ...]) -> list[Tensor]:
+            return [torch.cat(parts) for parts in zip(*map(attempt, chunks), strict=True)]
+
+        return gather(rows.split(self.chunk_size))
+
+
+def first_line(failure: BaseException) -> str:
+    """The first sentence of an error, for a one-line report."""
+    return (str(failure).strip() or type(failure).__name__).splitlines()[0].split(". ")[0][:200]

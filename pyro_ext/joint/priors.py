@@ -1,0 +1,56 @@
+"""What a prior says about where its latent lies, in unconstrained space."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+
+from .supports import innermost
+
+LOCATION_SCALE = (
+    torch.distributions.Normal,
+    torch.distributions.LogNormal,
+    torch.distributions.StudentT,
+    torch.distributions.Cauchy,
+    torch.distributions.Laplace,
+    torch.distributions.Gumbel,
+    dist.Logistic,
+    dist.SoftLaplace,
+)
+PRIOR_DRAWS = 64
+
+
+def is_correlated(fn: Distribution) -> bool:
+    return isinstance(innermost(fn), torch.distributions.MultivariateNormal)
+
+
+def location_and_scale(fn: Distribution) -> tuple[Tensor, Tensor] | None:
+    """The prior's location and scale, if it has them. A multivariate normal's scale is a matrix."""
+    inner: Any = innermost(fn)
+    if isinstance(inner, LOCATION_SCALE):
+        return inner.loc, inner.scale
+    if is_correlated(fn):
+        return inner.loc, inner._unbroadcasted_scale_tril
+    return None
+
+
+def typical_range(fn: Distribution, transform: Transform, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A plausible unconstrained value and the prior's spread, for each element.
+
+    The value is the one nearest zero in the central 80% of the prior, because the median of a
+    vague prior can be absurd. A prior that cannot be sampled takes its dtype from ``like``.
+    """
+    try:
+        draws = transform.inv(fn.sample((PRIOR_DRAWS,)))
+    except NotImplementedError:
+        zeros = like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape))
+        return zeros, torch.ones_like(zeros)
+    ranked = draws.sort(0).values
+    low, high = ranked[PRIOR_DRAWS // 10], ranked[-1 - PRIOR_DRAWS // 10]
+    spread = (high - low) / 2.5
+    spread = torch.where(spread.isfinite() & (spread > 0), spread, 1.0)
+    return torch.zeros_like(low).clamp(low, high).nan_to_num(0.0, 0.0, 0.0), spread

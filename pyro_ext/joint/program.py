@@ -1,0 +1,154 @@
+"""A model with its arguments, and the handler that runs it on chosen values."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from .densities import Message, site_mask
+from .supports import innermost
+
+Model = Callable[..., Any]
+
+
+class Finished(Exception):
+    """Raised from a visitor to skip the rest of the model."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A learnable tensor of the model: its unconstrained leaf, and the constraint on it."""
+
+    leaf: Tensor
+    constraint: Any
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model, the arguments to call it with, and values for latents that others infer."""
+
+    model: Model
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def run(self, visitor: Visitor, validate: bool = False) -> None:
+        """Run the model once, hidden from any handlers around the caller."""
+        visitor.fixed = self.fixed
+        try:
+            with pyro.validation_enabled(validate), visitor.whole_plates(), poutine.block(), visitor:
+                self.model(*self.args, **self.kwargs)
+        except Finished:
+            pass
+
+    def is_call(self, model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+        """Whether this is ``model`` on these very objects."""
+        return (
+            model == self.model
+            and not self.fixed
+            and len(args) == len(self.args)
+            and kwargs.keys() == self.kwargs.keys()
+            and all(new is old for new, old in zip(args, self.args, strict=True))
+            and all(kwargs[name] is old for name, old in self.kwargs.items())
+        )
+
+
+class Visitor(Messenger):
+    """Sorts the sites of one run into latent, observed and deterministic, for a subclass.
+
+    A plate with a ``subsample_size`` runs on all of its rows unless it is among ``minibatched``.
+    ``parameters`` stand in for the parameter store, which may have been cleared since.
+    """
+
+    fixed: Mapping[str, Tensor]
+
+    def __init__(
+        self, parameters: Mapping[str, Parameter], minibatched: Collection[str] = ()
+    ) -> None:
+        super().__init__()
+        self.parameters, self.minibatched = parameters, minibatched
+        self.batch_sizes: dict[str, int] = {}
+
+    @contextmanager
+    def whole_plates(self) -> Iterator[None]:
+        """Drop ``subsample_size`` where plates read it, since no handler can enlarge a plate."""
+        subsample = SubsampleMessenger._subsample
+
+        def whole(name: str, size: Any, batch_size: Any, indices: Any, *rest: Any) -> Any:
+            if indices is None and batch_size is not None and batch_size < size:
+                self.batch_sizes[name] = batch_size
+                batch_size = batch_size if name in self.minibatched else None
+            return subsample(name, size, batch_size, indices, *rest)
+
+        SubsampleMessenger._subsample = staticmethod(whole)
+        try:
+            yield
+        finally:
+            SubsampleMessenger._subsample = staticmethod(subsample)
+
+    def latent(self, site: Message) -> Tensor:
+        """The value that the model receives at a latent site."""
+        raise NotImplementedError
+
+    def observed(self, site: Message) -> None:
+        """Called for data, for factors and for fixed latents."""
+
+    def deterministic(self, site: Message) -> None:
+        """Called for a site that only records a value."""
+
+    def _pyro_sample(self, site: Message) -> None:
+        name = site["name"]
+        if site_is_subsample(site):
+            return
+        is_delta = isinstance(innermost(site["fn"]), dist.Delta)
+        if site["value"] is None:
+            if name in self.fixed:
+                site["value"] = self.fixed[name]
+            elif is_delta:
+                site["value"] = site["fn"].rsample()
+                self.observed(site)
+                return self.deterministic(site)
+            else:
+                site["value"] = self.latent(site)
+                return
+        elif is_delta and site_mask(site) is False:
+            return self.deterministic(site)
+        self.observed(site)
+
+    def _pyro_param(self, site: Message) -> None:
+        parameter = self.parameters.get(site["name"])
+        if parameter is not None:
+            site["value"] = torch.distributions.transform_to(parameter.constraint)(parameter.leaf)
+            site["value"].unconstrained = weakref.ref(parameter.leaf)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's generators for a block, and put them back afterwards."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=devices):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed_all(seed)
+        yield
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Hide torch's advice on operations that ``vmap`` runs in a loop: users cannot act on it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield

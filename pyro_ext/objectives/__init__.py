@@ -1,0 +1,1 @@
+"""Training objectives, one to a file. They see a family and a log density, and nothing of Pyro."""
