@@ -37,12 +37,12 @@ class Frame:
     missed_modes: int = 0
 
 
-def find_frame(joint: LogJoint, learn_parameters: bool = False) -> Frame:
+def find_frame(joint: LogJoint, scatter: float | None = None, learn_parameters: bool = False) -> Frame:
     """Fit a frame. With ``learn_parameters``, the model's parameters move to suit it."""
     if joint.is_random:
         joint = joint.replace(noise_seed=int(torch.randint(2**31, ())))
     with torch.no_grad():
-        search = _Search(joint)
+        search = _Search(joint, scatter)
         frame = search.frame()
         if learn_parameters and joint.layout.leaves:
             # The modes and the centring that suited the initial parameters may not suit the new.
@@ -55,7 +55,7 @@ def find_frame(joint: LogJoint, learn_parameters: bool = False) -> Frame:
 
 
 class _Search:
-    def __init__(self, joint: LogJoint) -> None:
+    def __init__(self, joint: LogJoint, scatter: float | None) -> None:
         layout = joint.layout
         self.moving = moving_coordinates(layout)
         self.joint = joint.replace(placement=Centring(layout) if self.moving.any() else None)
@@ -63,6 +63,8 @@ class _Search:
         spread = layout.flatten(lambda latent: latent.spread)
         self.near = torch.where(self.moving, spread.reciprocal(), spread).clamp(max=1)
         self.wide = torch.where(self.moving, 1.0, spread)
+        if scatter is not None:
+            self.near = self.wide = torch.full_like(spread, scatter)
         budget = 0 if joint.loop_reason else joint.chunk_size
         self.starts = min(16, max(4, budget // 2))
         self.noise = balanced_noise(self.centre, min(128, max(32, budget // 4)))

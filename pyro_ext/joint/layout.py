@@ -157,7 +157,7 @@ class _Inspector(Visitor):
             name,
             value.shape,
             len(fn.event_shape),
-            tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized),
+            tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 0),
             initial,
             spread,
             (prior[0].detach(), prior[1].detach()) if prior and moves else None,

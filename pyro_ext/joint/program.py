@@ -54,15 +54,13 @@ class Program:
         except Finished:
             pass
 
-    def is_call(self, model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-        """Whether this is ``model`` on these very objects."""
+    def is_call(self, other: Program) -> bool:
+        """Whether both are one model, called on the very same objects."""
         return (
-            model == self.model
-            and not self.fixed
-            and len(args) == len(self.args)
-            and kwargs.keys() == self.kwargs.keys()
-            and all(new is old for new, old in zip(args, self.args, strict=True))
-            and all(kwargs[name] is old for name, old in self.kwargs.items())
+            other.model == self.model
+            and list(map(id, other.args)) == list(map(id, self.args))
+            and other.kwargs.keys() == self.kwargs.keys()
+            and all(other.kwargs[name] is value for name, value in self.kwargs.items())
         )
 
 

@@ -1,0 +1,1 @@
+"""``fit``: the optimiser step, the stopping rule and the result."""

@@ -1,0 +1,48 @@
+"""A table of marginal statistics."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from torch import Tensor
+
+from ..guides.quantiles import marginal_quantiles
+
+QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
+MOST_ROWS_PER_SITE = 12
+
+
+class Summary(dict[str, dict[str, Tensor]]):
+    """``summary[site][statistic]`` has the site's shape. Printed, it is a table."""
+
+    def __init__(self, draws: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, values in draws.items():
+            values = values if values.is_floating_point() else values.double()
+            quantiles = marginal_quantiles(values, list(QUANTILES.values()))
+            self[name] = {"mean": values.mean(0), "sd": values.std(0)}
+            self[name].update(zip(QUANTILES, quantiles, strict=True))
+
+    def __repr__(self) -> str:
+        rows = [["", "mean", "sd", *QUANTILES]]
+        for name, statistics in self.items():
+            shape = statistics["mean"].shape
+            for index in itertools.islice(itertools.product(*map(range, shape)), MOST_ROWS_PER_SITE):
+                label = f"{name}[{', '.join(map(str, index))}]" if index else name
+                numbers = [float(column[index]) for column in statistics.values()]
+                rows.append([label, *(_format(number, sd=numbers[1]) for number in numbers)])
+            if shape.numel() > MOST_ROWS_PER_SITE:
+                rows.append([f"... {shape.numel() - MOST_ROWS_PER_SITE} more", *[""] * 5])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for label, *cells in rows
+        )
+
+
+def _format(number: float, sd: float) -> str:
+    """As many decimals as give the standard deviation three digits."""
+    if not 1e-7 < sd < 1e9:
+        return f"{number:.4g}"
+    return f"{number:.{max(0, 2 - math.floor(math.log10(sd)))}f}"

@@ -1,0 +1,186 @@
+"""Autoguides whose family is a normalising flow."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from ..checks import require_count
+from ..families.base import Base
+from ..families.explicit import FlowFamily
+from ..flows import (
+    ActNorm,
+    Coupling,
+    Elementwise,
+    InvertibleLinear,
+    Layer,
+    Monotone,
+    Planar,
+    Radial,
+    Shift,
+    SinhArcsinh,
+    Spline,
+    coupling_mask,
+)
+from ..joint.program import Model
+from .base import FramedGuide
+
+MAX_GROWTHS = 2
+MAX_SPLINE_DIM = 32
+
+
+class FlowGuide(FramedGuide):
+    """A stack of one kind of layer, then a skew, tail weight, scale and shift for each coordinate.
+
+    Args:
+        model: A Pyro model.
+        num_layers: The depth of the stack. By default ``fit`` deepens it as needed.
+        **options: ``init_loc_fn``, ``init_scale`` and ``create_plates``; see ``FramedGuide``.
+    """
+
+    default_layers = 6
+
+    def __init__(self, model: Model, *, num_layers: int | None = None, **options: Any) -> None:
+        if num_layers is not None:
+            require_count("num_layers", num_layers)
+        super().__init__(model, **options)
+        self.num_layers = num_layers
+
+    def layer(self, dim: int, index: int) -> list[Layer]:
+        """The ``index``-th storey of the stack."""
+        raise NotImplementedError
+
+    def build_family(self, base: Base) -> FlowFamily:
+        dim = len(base.origin)
+        self.depth, self.growths = 0, 0
+        # With nothing to condition on, a single coordinate gets its shape from a spline.
+        stack = [Elementwise(1, Spline())] if dim == 1 else []
+        stack += self._stack(dim, self.num_layers or self.default_layers)
+        return FlowFamily(base, [*stack, Elementwise(dim, SinhArcsinh()), ActNorm(dim)])
+
+    def grow(self) -> bool:
+        if self.num_layers is not None or self.growths == MAX_GROWTHS:
+            return False
+        self.growths += 1
+        self.posterior.family.extend(self.extension(self.latent_dim))
+        return True
+
+    def extension(self, dim: int) -> list[Layer]:
+        """The layers that one growth adds."""
+        if dim == 1:
+            return [Elementwise(1, Spline())]
+        return self._stack(dim, self.default_layers)
+
+    def _stack(self, dim: int, count: int) -> list[Layer]:
+        indices = range(self.depth, self.depth + count)
+        self.depth += count
+        return [layer for index in indices for layer in self.layer(dim, index)]
+
+
+class AutoPlanarFlow(FlowGuide):
+    """Planar layers (Rezende and Mohamed 2015). Each bends space across one hyperplane."""
+
+    default_layers = 12
+
+    def layer(self, dim: int, index: int) -> list[Layer]:
+        return [Planar(dim)]
+
+
+class AutoRadialFlow(FlowGuide):
+    """Radial layers (Rezende and Mohamed 2015). Each swells or shrinks space about one point."""
+
+    default_layers = 12
+
+    def layer(self, dim: int, index: int) -> list[Layer]:
+        return [Radial(dim)]
+
+
+class CouplingGuide(FlowGuide):
+    """A ``FlowGuide`` of coupling layers, whose networks have ``hidden_dim`` hidden units."""
+
+    def __init__(self, model: Model, *, hidden_dim: int = 32, **options: Any) -> None:
+        require_count("hidden_dim", hidden_dim)
+        super().__init__(model, **options)
+        self.hidden_dim = hidden_dim
+
+    def coupling(self, dim: int, index: int, monotone: Monotone | None = None) -> list[Layer]:
+        if dim == 1:
+            return []
+        return [Coupling(coupling_mask(dim, index), monotone, self.hidden_dim)]
+
+
+class AutoNICE(CouplingGuide):
+    """Additive couplings and a rescaling (Dinh et al. 2014)."""
+
+    def layer(self, dim: int, index: int) -> list[Layer]:
+        return self.coupling(dim, index, Shift())
+
+
+class AutoRealNVP(CouplingGuide):
+    """Affine couplings (Dinh et al. 2017)."""
+
+    def layer(self, dim: int, index: int) -> list[Layer]:
+        return self.coupling(dim, index)
+
+
+class AutoGlow(CouplingGuide):
+    """Actnorm, an invertible linear map and an affine coupling (Kingma and Dhariwal 2018)."""
+
+    def layer(self, dim: int, index: int) -> list[Layer]:
+        return [ActNorm(dim), InvertibleLinear(dim), *self.coupling(dim, index)]
+
+
+class AutoFlow(CouplingGuide):
+    """The default guide: affine couplings, to which ``fit`` adds spline couplings as needed.
+
+    Args:
+        model: A Pyro model.
+        layers: Your own flow instead: a function from the latent dimension to layers, or the layers
+            themselves, which are copied. Each is a ``flows.Layer`` or a zuko ``LazyTransform``.
+        **options: See ``CouplingGuide`` and ``FlowGuide``.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        layers: Callable[[int], Iterable[Any]] | Iterable[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, **options)
+        if layers is not None and self.num_layers is not None:
+            raise ValueError("Pass layers or num_layers, not both.")
+        if isinstance(layers, nn.Module) and not isinstance(layers, Iterable):
+            layers = [layers]
+        self.own_layers = list(layers) if isinstance(layers, Iterable) else layers
+
+    def layer(self, dim: int, index: int) -> list[Layer]:
+        return self.coupling(dim, index)
+
+    def extension(self, dim: int) -> list[Layer]:
+        if dim == 1 or dim > MAX_SPLINE_DIM:
+            return super().extension(dim)
+        splines = [self.coupling(dim, self.depth + index, Spline(8))[0] for index in range(2)]
+        self.depth += 2
+        return [*splines, *self._stack(dim, 4)]
+
+    def build_family(self, base: Base) -> FlowFamily:
+        if self.own_layers is None:
+            return super().build_family(base)
+        dim = len(base.origin)
+        layers = self.own_layers(dim) if callable(self.own_layers) else copy.deepcopy(self.own_layers)
+        family = FlowFamily(base, layers)
+        try:
+            family(base.sample(2))
+        except (RuntimeError, IndexError) as failure:
+            raise ValueError(
+                f"layers cannot map this model's {dim} unconstrained dimensions. Pass a function "
+                "from the dimension to a list of layers."
+            ) from failure
+        return family
+
+    def grow(self) -> bool:
+        return self.own_layers is None and super().grow()

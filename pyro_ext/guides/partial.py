@@ -1,0 +1,83 @@
+"""The target of a guide that covers only part of a model, as in ``AutoGuideList``."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from pyro import poutine
+from pyro.poutine.block_messenger import BlockMessenger
+from torch import Tensor
+
+from ..errors import UnsupportedModelError
+from ..frame.search import find_frame
+from ..joint.densities import Message
+from ..joint.layout import InitFn, inspect
+from ..joint.log_joint import LogJoint
+from ..joint.program import Model, Program, Visitor
+from ..joint.supports import elementary_support
+
+
+def unblocked(model: Model) -> Model:
+    """``model`` without any ``poutine.block`` around it."""
+    while True:
+        handler, *wrapped = getattr(getattr(model, "func", None), "args", None) or [None]
+        if not isinstance(handler, BlockMessenger):
+            return model
+        (model,) = wrapped
+
+
+def joint_of_part(part: Program, whole_model: Model, init_loc_fn: InitFn | None) -> LogJoint:
+    """The density of the latents that ``part`` exposes, with the others held at typical values.
+
+    A blocked model hides its data too, so the density comes from the whole model.
+    """
+    own = inspect(part, init_loc_fn).latents.keys()
+    whole = dataclasses.replace(part, model=whole_model)
+    discrete = _DiscreteDraws.of(whole)
+    if discrete:
+        # A posterior given random labels would be narrow and misplaced; the prior is a safe start.
+        whole = Program(poutine.block(whole_model, hide_types=["observe"]), part.args, part.kwargs, discrete)
+    joint = LogJoint.of(whole, init_loc_fn)
+    if joint.layout.latents.keys() <= own:
+        return joint
+    frame = find_frame(joint)
+    noise = frame.base.sample(2)
+    noise[0] = 0
+    sites = joint.replace(placement=frame.centring).sites(frame.whitening(noise))
+    others = joint.layout.latents.keys() - own
+    typical, other = (
+        dataclasses.replace(whole, fixed={**discrete, **{name: sites[name][row] for name in others}})
+        for row in range(2)
+    )
+    joint = LogJoint.of(typical, init_loc_fn)
+    _refuse_borrowed_supports(joint, joint.replace(program=other))
+    return joint
+
+
+def _refuse_borrowed_supports(joint: LogJoint, moved: LogJoint) -> None:
+    point = joint.layout.flatten(lambda latent: latent.initial)[None]
+    here, there = joint.latents(point)[0], moved.latents(point)[0]
+    for name in here:
+        if not torch.allclose(here[name], there[name]):
+            raise UnsupportedModelError(
+                f"The support of site '{name}' depends on a latent that this guide cannot see. "
+                "Give both sites to the same guide."
+            )
+
+
+class _DiscreteDraws(Visitor):
+    @staticmethod
+    def of(program: Program) -> dict[str, Tensor]:
+        visitor = _DiscreteDraws({})
+        visitor.draws = {}
+        program.run(visitor)
+        return visitor.draws
+
+    draws: dict[str, Tensor]
+
+    def latent(self, site: Message) -> Tensor:
+        value = site["fn"].sample()
+        if elementary_support(site["fn"]).is_discrete:
+            self.draws[site["name"]] = value
+        return value
