@@ -16,7 +16,7 @@ from .joint.program import Model, Program
 from .objectives.base import Objective
 from .objectives.path_gradient import PathGradient
 
-MOST_PARTICLES, FEWEST_PARTICLES, LOOPED_PARTICLES = 256, 16, 8
+MOST_PARTICLES, FEWEST_PARTICLES, LOOPED_PARTICLES = 128, 16, 8
 
 
 class PathGradientELBO(Trace_ELBO):
@@ -26,7 +26,7 @@ class PathGradientELBO(Trace_ELBO):
     this package's on the whole model, such as an ``AutoGuideList``, this is ``Trace_ELBO``.
 
     Args:
-        num_particles: Draws for each step. By default up to 256, and fewer for a costly model.
+        num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
         **options: Passed to ``Trace_ELBO``.
     """
 

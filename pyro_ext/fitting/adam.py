@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MOMENTUM, MEMORY = 0.9, 0.95
+MOMENTUM, MEMORY = 0.9, 0.99
 LARGEST_SURPRISE = 2.0
 
 

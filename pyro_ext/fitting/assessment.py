@@ -13,7 +13,8 @@ from ..guides.posterior import Posterior
 DRAWS, FEWEST_DRAWS = 4096, 512
 MOST_MOMENT_ELEMENTS = 2**23
 MOST_PAIRED = 200
-MOMENT_TOLERANCE = 0.03
+MOMENT_TOLERANCE = 0.04
+MOST_EXCUSED_NOISE = 0.025
 TOLERATED_FAILURES = 1e-3
 
 
@@ -93,18 +94,18 @@ def moment_error(values: Tensor, weights: Tensor) -> float:
     z = ((values - values.mean(0)) / spread)[:, spread.isfinite() & (spread > 0)].double()
     if not z.numel():
         return 0.0
+    # Clipped, so that a marginal with no finite variance can be judged too.
+    z = z.clamp(-4, 4)
     excess = weights - 1 / len(weights)
-    half_square = (z * z - 1) / 2
-    shifts = [excess @ z, excess @ half_square]
-    variances = [excess**2 @ z**2, excess**2 @ half_square**2]
+    widening = excess @ z**2 / 2
+    shifts = [excess @ z, widening]
     if z.shape[1] <= MOST_PAIRED:
-        # To first order a correlation r moves with the mean of z_i z_j - r (z_i^2 + z_j^2) / 2.
         correlation = z.mT @ z / len(z)
-        change = (z.mT * excess) @ z
-        shifts.append((change - correlation * (shifts[1][:, None] + shifts[1])).flatten())
-        variances.append(((z.mT * excess) ** 2 @ z**2 * (1 - correlation**2) ** 2).flatten())
-    shift, error = torch.cat(shifts).abs(), torch.cat(variances).sqrt()
-    return max(0.0, float((shift - math.sqrt(math.log(len(shift))) * error).max()))
+        shifts.append(((z.mT * excess) @ z - correlation * (widening[:, None] + widening)).flatten())
+    shift = torch.cat(shifts).abs()
+    # Wild weights are a symptom of a missed tail, so they excuse only so much.
+    noise = min(float(excess.norm()), MOST_EXCUSED_NOISE) * math.sqrt(1.5 * math.log(len(shift)))
+    return max(0.0, float(shift.max()) - noise)
 
 
 def _columns(sites: dict[str, Tensor], most: int) -> Tensor:

@@ -63,15 +63,26 @@ def fit(
     with bar, seeded(seed), torch.inference_mode(False):
         frame = guide.set_up(LogJoint.of(program, guide.init_loc_fn), learn_parameters=True)
         training = Training(guide, loss, frame.parameter_widths, compile, bar)
+        training.parameters_settled = frame.parameters_settled
         if num_steps is None:
-            ending = training.until_good(frame.parameters_settled)
+            ending = training.until_good()
         else:
-            training.round(num_steps) if num_steps else None
+            training.round(num_steps)
             ending = f"num_steps={num_steps} was reached"
-        best = training.best
-        converged = best.is_good and training.culprit is None
-        reason = f"converged: {best}" if converged else f"not converged: {ending} ({best}) {training.culprit}"
-        return FitResult(guide, training.losses, converged, reason+f" steps={len(training.losses)} layers={len(guide.posterior.family.flow.layers)} {training.step.mode} {training.step.obstacle or ''}", "", int(torch.randint(2**62, ())))
+        best, trouble = training.best, training.trouble()
+        if frame.missed_modes:
+            trouble = "the posterior has several modes, and the guide covers one"
+        converged = best.is_good and training.parameters_settled and trouble is None
+        verdict = "converged" if converged else f"not converged: {trouble or ending}"
+        bar.set_description("Converged" if converged else "Not converged")
+        return FitResult(
+            guide,
+            training.losses or [-best.elbo],
+            converged,
+            f"{verdict} after {len(training.losses)} steps ({best})" if converged else f"{verdict} ({best})",
+            training.step.describe(),
+            int(torch.randint(2**62, ())),
+        )
 
 
 def _check_arguments(

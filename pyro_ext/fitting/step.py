@@ -46,6 +46,7 @@ class Step:
         self.graph: torch.fx.GraphModule | None = None
         self.mode: Mode = "eager"
         self.obstacle = posterior.joint.loop_reason
+        self.restraint = "the quickest way for so many steps"
 
     def __call__(self, rate: Tensor) -> Tensor:
         """Take a step. Returns its loss, or NaN if it was skipped."""
@@ -63,6 +64,8 @@ class Step:
 
     def accelerate(self, compile: Compile, steps: int) -> None:
         """Trace and compile, as far as ``compile`` asks or ``steps`` more steps would repay."""
+        if compile != "auto":
+            self.restraint = f"compile={compile!r}"
         if compile is False or self.obstacle is not None:
             return
         if self.mode == "eager" and (compile != "auto" or steps >= STEPS_THAT_REPAY_TRACING):
@@ -71,6 +74,10 @@ class Step:
             compile is True or (compile == "auto" and self._compiling_pays(steps))
         ):
             self._switch("compiled")
+
+    def describe(self) -> str:
+        """The mode, and what kept the step from a faster one."""
+        return f"{self.mode}: {self.obstacle or self.restraint}"
 
     def _switch(self, mode: Mode) -> None:
         rate = self.rates.new_zeros(())

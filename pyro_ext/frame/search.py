@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +14,17 @@ from ..errors import UnsupportedModelError
 from ..families.base import Base
 from ..joint.log_joint import LogJoint
 from .centring import PROBES, Centring, learn_centring, moving_coordinates, non_centred_start
-from .gaussian import GaussianFit, add_low_rank, balanced_noise, fit_gaussian, is_runaway
+from .gaussian import GaussianFit, add_low_rank, balanced_noise, fit_gaussian, is_runaway, measure
 from .lbfgs import Summits, maximise
 from .modes import cover, distinct_modes, fit_mixture
 from .parameters import polish
 from .whitening import DenseWhitening, LowRankWhitening, Whitening
 
-CLIMB_ITERATIONS = 200
-CENTRING_ROUNDS = 2
+CLIMB_ITERATIONS, ROUGH_CLIMB_ITERATIONS = 100, 30
+CENTRING_ROUNDS = 5
 PARAMETER_ROUNDS = 40
+# A Gaussian at the mode that leaves more than this may sit in a spike that holds little mass.
+DOUBTFUL_RESIDUAL = 0.25
 
 
 @dataclass
@@ -30,119 +34,177 @@ class Frame:
     centring: Centring | None
     whitening: Whitening
     base: Base
-    elbo: float
+    missed_modes: int
+    """Modes as high as the best that the frame leaves out, as it must in low-rank dimensions."""
     parameter_widths: list[Tensor] = field(default_factory=list)
     """How far each of the model's parameters can move before the ELBO notices."""
     parameters_settled: bool = True
+
+
+class Candidate(NamedTuple):
+    """A centring, and a Gaussian for each mode in its coordinates."""
+
+    centring: Centring | None
+    fits: list[GaussianFit]
     missed_modes: int = 0
 
+    @property
+    def elbo(self) -> float:
+        return float(torch.tensor([fit.elbo for fit in self.fits], dtype=torch.double).logsumexp(0))
 
-def find_frame(joint: LogJoint, scatter: float | None = None, learn_parameters: bool = False) -> Frame:
-    """Fit a frame. With ``learn_parameters``, the model's parameters move to suit it."""
+    @property
+    def heaviest(self) -> GaussianFit:
+        return max(self.fits, key=lambda fit: fit.elbo)
+
+
+def find_frame(
+    joint: LogJoint, scatter: float | None = None, learn_parameters: bool = False
+) -> Frame:
+    """Fit a frame. With ``learn_parameters``, the model's parameters move to suit it.
+
+    ``scatter`` is how far the starts lie from the initial point; by default they cover the prior.
+    """
     if joint.is_random:
         joint = joint.replace(noise_seed=int(torch.randint(2**31, ())))
+    widths: list[Tensor] = []
+    settled = True
     with torch.no_grad():
         search = _Search(joint, scatter)
-        frame = search.frame()
+        best = search.best_candidate()
         if learn_parameters and joint.layout.leaves:
             # The modes and the centring that suited the initial parameters may not suit the new.
-            search.learn_parameters(frame.whitening)
-            frame = search.frame()
-            widths, settled = search.learn_parameters(frame.whitening)
-            frame = search.frame()
-            frame.parameter_widths, frame.parameters_settled = widths, settled
-    return frame
+            best = search.learn_parameters(best)[0]
+            best = max(best, search.best_candidate(), key=lambda candidate: candidate.elbo)
+            best, widths, settled = search.learn_parameters(best)
+        search.refuse_improper(best.heaviest)
+        whitening, base = best.fits[0].whitening, Base(search.initial)
+        if len(best.fits) > 1:
+            whitening, base = cover(best.fits)
+        elif isinstance(whitening, DenseWhitening):
+            whitening = whitening.triangular()
+    return Frame(best.centring, whitening, base, best.missed_modes, widths, settled)
 
 
 class _Search:
     def __init__(self, joint: LogJoint, scatter: float | None) -> None:
         layout = joint.layout
-        self.moving = moving_coordinates(layout)
-        self.joint = joint.replace(placement=Centring(layout) if self.moving.any() else None)
-        self.centre = layout.flatten(non_centred_start)
+        self.joint, self.moving = joint, moving_coordinates(layout)
+        self.non_centred = Centring(layout) if self.moving.any() else None
+        self.initial = layout.flatten(non_centred_start)
         spread = layout.flatten(lambda latent: latent.spread)
         self.near = torch.where(self.moving, spread.reciprocal(), spread).clamp(max=1)
         self.wide = torch.where(self.moving, 1.0, spread)
+        self.roams = scatter is None
         if scatter is not None:
             self.near = self.wide = torch.full_like(spread, scatter)
         budget = 0 if joint.loop_reason else joint.chunk_size
-        self.starts = min(16, max(4, budget // 2))
-        self.noise = balanced_noise(self.centre, min(128, max(32, budget // 4)))
+        self.start_pairs = min(8, max(3, budget // 16))
+        self.noise = balanced_noise(self.initial, min(128, max(32, budget // 4)))
 
-    def frame(self) -> Frame:
-        summits = self.climb(CLIMB_ITERATIONS // 4 if self.moving.any() else CLIMB_ITERATIONS)
-        for round_ in range(CENTRING_ROUNDS if self.moving.any() else 0):
-            self.recentre(summits.points[0].expand(PROBES, -1), summits.scales[0])
-            summits = self.climb(CLIMB_ITERATIONS, alone=round_ < CENTRING_ROUNDS - 1)
-        modes = distinct_modes(self.joint, summits)
+    def under(self, centring: Centring | None) -> LogJoint:
+        return self.joint.replace(placement=centring)
+
+    def best_candidate(self) -> Candidate:
+        best = self.from_modes()
+        if best.heaviest.residual > DOUBTFUL_RESIDUAL:
+            for candidate in self.without_modes():
+                best = candidate if candidate.elbo > best.elbo + 0.05 else best
+        return best
+
+    def from_modes(self) -> Candidate:
+        centring, centre = self.non_centred, self.initial
+        # A centred hierarchy has no useful mode, but with its centring learned it has.
+        for round_ in range(0 if centring is None else 2):
+            summits = self.climb(centring, centre, ROUGH_CLIMB_ITERATIONS, alone=round_ > 0)
+            probes = summits.points[0].expand(PROBES, -1)
+            centring = learn_centring(self.under(centring), probes, summits.scales[0])
+            centre = torch.where(self.moving, 0.0, summits.points[0])
+        summits = self.climb(centring, centre, CLIMB_ITERATIONS)
+        modes = distinct_modes(self.under(centring), summits)
         starts = [Whitening.diagonal(summits.points[i], 0.3 * summits.scales[i]) for i in modes]
-        target, missed = self.joint.value_and_gradient, 0
-        if len(modes) > 1 and isinstance(starts[0], DenseWhitening):
-            fits = [fit_gaussian(target, start, self.noise, iterations=3) for start in starts]
-            fits = fit_mixture(target, fits, self.noise)
-        else:
-            fits = [self.gaussian(starts[0])]
+        if len(modes) == 1 or isinstance(starts[0], LowRankWhitening):
             missed = int((summits.values[modes[1:]] > summits.values[0] - 3).sum())
-        for fit in fits:
-            self.check(fit)
-        whitening, base = cover(fits) if len(fits) > 1 else (fits[0].whitening, Base(self.centre))
-        if isinstance(whitening, DenseWhitening):
-            whitening = whitening.triangular()
-        self.centre = fits[0].whitening.loc
-        elbo = float(torch.tensor([fit.elbo for fit in fits], dtype=torch.float64).logsumexp(0))
-        centring = self.joint.placement
-        assert centring is None or isinstance(centring, Centring)
-        return Frame(centring, whitening, base, elbo, missed_modes=missed)
+            return Candidate(centring, [self.gaussian(centring, starts[0])], missed)
+        target = self.under(centring).value_and_gradient
+        fits = [fit_gaussian(target, start, self.noise, iterations=3) for start in starts]
+        return Candidate(centring, fit_mixture(target, fits, self.noise))
 
-    def climb(self, iterations: int, alone: bool = False) -> Summits:
-        """Half of the other starts lie near the first, and half as widely as the prior."""
-        spreads = torch.stack([self.near, self.wide]).repeat(self.starts // 2, 1)
+    def without_modes(self) -> Iterator[Candidate]:
+        """Fit from the initial point, where entropy keeps the Gaussian out of spikes."""
+        centring = self.non_centred
+        fit = self.gaussian(centring, Whitening.diagonal(self.initial, 0.3 * self.near))
+        yield Candidate(centring, [fit])
+        for round_ in range(0 if centring is None else CENTRING_ROUNDS):
+            if not math.isfinite(fit.elbo):
+                return
+            whitening, elbo = fit.whitening, fit.elbo
+            probes = whitening(torch.randn(2 * PROBES, len(self.initial)).to(self.initial))
+            centring = learn_centring(self.under(centring), probes, 0.1 * whitening.stddev())
+            loc = torch.where(self.moving, 0.0, whitening.loc)
+            scale = 0.5 * torch.where(self.moving, 1.0, whitening.stddev())
+            fit = self.gaussian(centring, Whitening.diagonal(loc, scale))
+            yield Candidate(centring, [fit])
+            if round_ > 0 and fit.elbo < elbo + 0.05:
+                return
+
+    def climb(
+        self, centring: Centring | None, centre: Tensor, iterations: int, alone: bool = False
+    ) -> Summits:
+        joint = self.under(centring)
+        starts = centre[None] if alone else self.starts_around(centre)
+        scale = self.near if centring is self.non_centred else self.near.masked_fill(self.moving, 1)
+        summits = maximise(joint.value_and_gradient, starts, scale, iterations)
+        if summits.values[0].isfinite():
+            return summits
+        if alone:
+            return self.climb(centring, centre, iterations)
+        raise UnsupportedModelError(
+            f"The density or its gradient at site '{joint.blame(starts)}' is not finite at any "
+            "starting point. Check that site's arguments and data, or give the guide an "
+            "init_loc_fn, such as init_to_value, that starts where they are valid."
+        )
+
+    def starts_around(self, centre: Tensor) -> Tensor:
+        """Near the centre and across the prior, in mirrored pairs so as to find mirrored modes."""
+        spreads = torch.stack([self.near, self.wide]).repeat(self.start_pairs, 1)[: self.start_pairs]
         offsets = spreads * (4 * torch.rand_like(spreads) - 2)
-        # Mirrored starts find both modes of a posterior that is symmetric in some coordinate.
-        offsets[2::4], offsets[3::4] = -offsets[:-2:4], -offsets[1:-2:4]
-        starts = self.centre + torch.cat([0 * offsets[:1], offsets[: 0 if alone else None]])
-        summits = maximise(self.joint.value_and_gradient, starts, self.near, iterations)
-        if not summits.values[0].isfinite():
-            if alone:
-                return self.climb(iterations)
-            raise UnsupportedModelError(
-                f"The density or its gradient at site '{self.joint.blame(starts)}' is not finite "
-                "at any starting point. Check that site's arguments and data, or give the guide "
-                "an init_loc_fn, such as init_to_value, that starts where they are valid."
-            )
-        return summits
+        starts = [centre[None], centre + offsets, centre - offsets]
+        if self.roams:
+            # An extremely vague prior can put even its typical values where nothing is finite.
+            starts.append(offsets[:1])
+        return torch.cat(starts)
 
-    def recentre(self, points: Tensor, widths: Tensor) -> None:
-        self.joint = self.joint.replace(placement=learn_centring(self.joint, points, widths))
-        self.centre = torch.where(self.moving, 0.0, points.mean(0))
-        self.near = torch.where(self.moving, 1.0, self.near)
-
-    def gaussian(self, start: Whitening) -> GaussianFit:
-        target = self.joint.value_and_gradient
+    def gaussian(self, centring: Centring | None, start: Whitening) -> GaussianFit:
+        joint = self.under(centring)
         if not isinstance(start, LowRankWhitening):
-            return fit_gaussian(target, start, self.noise)
+            return fit_gaussian(joint.value_and_gradient, start, self.noise)
         diagonal = Whitening.diagonal(start.loc, start.scale)
-        fit = fit_gaussian(target, diagonal, self.noise, iterations=20)
-        self.check(fit)
-        fit = add_low_rank(target, fit, self.noise)
-        return fit._replace(whitening=polish(self.joint, fit.whitening, self.noise, [])[0])
+        fit = fit_gaussian(joint.value_and_gradient, diagonal, self.noise, iterations=20)
+        if not math.isfinite(fit.elbo) or is_runaway(fit.whitening).any():
+            return fit
+        fit = add_low_rank(joint.value_and_gradient, fit, self.noise)
+        whitening = polish(joint, fit.whitening, self.noise, [])[0]
+        return measure(joint.value_and_gradient, whitening, self.noise)[0]
 
-    def learn_parameters(self, whitening: Whitening) -> tuple[list[Tensor], bool]:
-        """Variational EM. Returns the parameters' widths, and whether the ELBO stopped rising."""
-        elbo, settled = -math.inf, False
+    def learn_parameters(self, start: Candidate) -> tuple[Candidate, list[Tensor], bool]:
+        """Variational EM. Also returns the parameters' widths, and whether the ELBO settled."""
+        joint, fit = self.under(start.centring), start.heaviest
         for _ in range(PARAMETER_ROUNDS):
-            whitening, widths = polish(self.joint, whitening, self.noise, self.joint.layout.leaves)
-            fit = self.gaussian(whitening)
-            settled, whitening, elbo = fit.elbo < elbo + 1e-4, fit.whitening, fit.elbo
+            whitening, widths = polish(joint, fit.whitening, self.noise, joint.layout.leaves)
+            elbo, fit = fit.elbo, self.gaussian(start.centring, whitening)
+            settled = not fit.elbo > elbo + 1e-4
             if settled:
                 break
-        self.centre = whitening.loc
-        return widths, settled
+        if len(start.fits) == 1:
+            return start._replace(fits=[fit]), widths, settled
+        # These parameters suit one mode. Training moves them on, to suit all.
+        fits = fit_mixture(joint.value_and_gradient, start.fits, self.noise)
+        return start._replace(fits=fits), widths, False
 
-    def check(self, fit: GaussianFit) -> None:
-        runaway = self.joint.layout.split(is_runaway(fit.whitening))
-        for name in (name for name, elements in runaway.items() if elements.any()):
-            raise UnsupportedModelError(
-                f"The posterior of site '{name}' spreads without limit, so it seems improper. "
-                "Give that site a proper prior."
-            )
+    def refuse_improper(self, fit: GaussianFit) -> None:
+        for name, runaway in self.joint.layout.split(is_runaway(fit.whitening)).items():
+            if runaway.any():
+                raise UnsupportedModelError(
+                    f"The posterior of site '{name}' spreads without limit, so it seems improper. "
+                    "Give that site a proper prior."
+                )

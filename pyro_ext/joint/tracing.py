@@ -15,6 +15,9 @@ from .rewrites import simplify
 
 TensorFunction = Callable[..., Sequence[Tensor]]
 
+# Below this many elements a thread, starting the threads costs more than they save.
+SMALLEST_PARALLEL_LOOP = 2**15
+
 
 class MismatchError(RuntimeError):
     """A faster version of a function does not give the function's results."""
@@ -31,10 +34,16 @@ def trace(function: TensorFunction, inputs: Sequence[Tensor]) -> GraphModule:
 
 
 def compile_graph(module: GraphModule, inputs: Sequence[Tensor]) -> TensorFunction:
-    """Compile with Inductor, which needs a C++ compiler."""
+    """Compile with Inductor, which on the CPU needs a C++ compiler."""
     from torch._inductor import compile as inductor  # Slow to import, and seldom needed.
 
-    options = {"cpp_wrapper": inputs[0].device.type == "cpu", "fallback_random": True}
+    for node in module.graph.nodes:
+        node.meta.clear()  # Inductor refuses the fake tensors of another tracing context.
+    options = {
+        "cpp_wrapper": inputs[0].device.type == "cpu",
+        "cpp.min_chunk_size": SMALLEST_PARALLEL_LOOP,
+        "fallback_random": True,
+    }
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They concern torch's own use of its deprecated parts.
         return inductor(module, [tensor.detach() for tensor in inputs], options)

@@ -1,0 +1,1 @@
+"""Accuracy and speed, measured. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,28 @@
+"""Run one benchmark."""
+
+import argparse
+
+import torch
+
+from . import densities, posteriors, step
+
+BENCHMARKS = {"posteriors": posteriors, "densities": densities, "step": step}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    for name, module in BENCHMARKS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--seeds", type=int, nargs="+", default=[0])
+        command.add_argument("--threads", type=int, default=torch.get_num_threads())
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args()
+    torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(options.threads)
+    options.run(options)
+
+
+if __name__ == "__main__":
+    main()

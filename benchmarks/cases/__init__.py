@@ -1,0 +1,1 @@
+"""Models whose posteriors or normalisers are known."""
