@@ -22,7 +22,9 @@ def add_arguments(parser):
 def divergence(guide, log_normaliser):
     posterior = guide.get_posterior()
     points = posterior.sample((DRAWS,))
-    return log_normaliser - float((guide.posterior.joint.value(points) - posterior.log_prob(points)).mean())
+    return log_normaliser - float(
+        (guide.posterior.joint.value(points) - posterior.log_prob(points)).mean()
+    )
 
 
 def best_gaussian(model, log_normaliser, starts=8):

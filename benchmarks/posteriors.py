@@ -28,7 +28,9 @@ def data_directory(text):
 
 def add_case_arguments(parser):
     parser.add_argument("--data", type=data_directory, required=True, help="see docs/benchmarks.md")
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(posteriors.CASES), metavar="CASE")
+    parser.add_argument(
+        "--only", nargs="+", choices=SUITES, default=list(posteriors.CASES), metavar="CASE"
+    )
 
 
 def add_arguments(parser):
@@ -41,7 +43,12 @@ def add_arguments(parser):
 
 def with_fit(guide, case, seed, loss=None):
     result = pyro_ext.fit(
-        case.model, *case.args, guide=guide(case.model), loss=loss and loss(), seed=seed, progress=False
+        case.model,
+        *case.args,
+        guide=guide(case.model),
+        loss=loss and loss(),
+        seed=seed,
+        progress=False,
     )
     return result.sample(DRAWS)
 
@@ -95,7 +102,9 @@ def compare(methods, options):
         case = SUITES[case_name].load(case_name, options.data)
         print(f"{case_name:26}", end="")
         for name, method in methods.items():
-            errors, seconds = zip(*(measure(method, case, seed) for seed in options.seeds), strict=True)
+            errors, seconds = zip(
+                *(measure(method, case, seed) for seed in options.seeds), strict=True
+            )
             runs[name].append((max(errors), statistics.median(seconds)))
             print(f"{max(errors):20.3g} {statistics.median(seconds):7.2f} s", end="", flush=True)
         print()

@@ -24,7 +24,7 @@ def eight_schools(y, sigma):
 
 
 def add_arguments(parser):
-    parser.add_argument("--particles", type=int, nargs="+", default=[64, 256])
+    parser.add_argument("--particles", type=int, nargs="+", default=[128])
 
 
 def milliseconds(steps, repeats=7, calls=50):
@@ -68,4 +68,6 @@ def run(options):
         times = milliseconds(steps)
         print(f"{particles} particles")
         for name, value in times.items():
-            print(f"  {name:24}{value:7.2f} ms {times['SVI, Trace_ELBO'] / value:6.1f}x", flush=True)
+            print(
+                f"  {name:24}{value:7.2f} ms {times['SVI, Trace_ELBO'] / value:6.1f}x", flush=True
+            )

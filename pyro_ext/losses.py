@@ -16,7 +16,7 @@ from .joint.program import Model, Program
 from .objectives.base import Objective
 from .objectives.path_gradient import PathGradient
 
-MOST_PARTICLES, FEWEST_PARTICLES, LOOPED_PARTICLES = 128, 16, 8
+USUAL_PARTICLES, FEWEST_PARTICLES, LOOPED_PARTICLES = 128, 16, 8
 
 
 class PathGradientELBO(Trace_ELBO):
@@ -38,12 +38,14 @@ class PathGradientELBO(Trace_ELBO):
         super().__init__(num_particles or 1, **options)
         self.chosen_particles = num_particles
 
-    def particles_for(self, joint: LogJoint) -> int:
+    def particles_for(self, joint: LogJoint, effort: int = 1) -> int:
+        """``effort`` raises the default for a cheap model, on which particles cost little."""
         if self.chosen_particles is not None:
             return self.chosen_particles
         if joint.loop_reason is not None:
             return LOOPED_PARTICLES
-        return max(min(FEWEST_PARTICLES, 4 * joint.chunk_size), min(MOST_PARTICLES, joint.chunk_size // 2))
+        fewest = min(FEWEST_PARTICLES, 4 * joint.chunk_size)
+        return max(fewest, min(USUAL_PARTICLES * effort, joint.chunk_size // 4))
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not self._covers(guide, args, kwargs):
@@ -53,7 +55,9 @@ class PathGradientELBO(Trace_ELBO):
         program = Program(model, args, kwargs)
 
         def target(x: Tensor) -> Tensor:
-            if joint.program.is_call(program) and not (joint.layout.batch_sizes or joint.layout.parameters):
+            if joint.program.is_call(program) and not (
+                joint.layout.batch_sizes or joint.layout.parameters
+            ):
                 return posterior.target(x)
             return joint.on(program, whitening(x)) + whitening.log_det
 

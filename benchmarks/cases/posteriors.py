@@ -173,7 +173,12 @@ def kid_scores(data: Data) -> Program:
 
 def mesquite(data: Data) -> Program:
     area = data["diam1"] * data["diam2"]
-    sizes = [area * data["canopy_height"], area, data["diam1"] / data["diam2"], data["total_height"]]
+    sizes = [
+        area * data["canopy_height"],
+        area,
+        data["diam1"] / data["diam2"],
+        data["total_height"],
+    ]
     return regression([*map(torch.log, sizes), data["group"]], data["weight"].log())
 
 
@@ -211,7 +216,9 @@ def _read(path: Path) -> Any:
 
 def read_data(name: str, data_dir: Path) -> Data:
     data = _read(data_dir / DATABASE / f"data/data/{name}.json.zip")
-    return {key: torch.tensor(value, dtype=torch.get_default_dtype()) for key, value in data.items()}
+    return {
+        key: torch.tensor(value, dtype=torch.get_default_dtype()) for key, value in data.items()
+    }
 
 
 def load(name: str, data_dir: Path) -> Case:

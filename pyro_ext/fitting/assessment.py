@@ -62,7 +62,9 @@ class Assessment:
 def assess(posterior: Posterior) -> Assessment:
     """Judge the posterior on fresh draws, which then also correct the weights of its modes."""
     joint, family, whitening = posterior.joint, posterior.family, posterior.whitening
-    count = FEWEST_DRAWS if joint.loop_reason else min(DRAWS, max(FEWEST_DRAWS, 16 * joint.chunk_size))
+    count = (
+        FEWEST_DRAWS if joint.loop_reason else min(DRAWS, max(FEWEST_DRAWS, 16 * joint.chunk_size))
+    )
     noises, ratios, values = [], [], []
     for noise in posterior.noise_chunks(count):
         x, log_prob = family(noise)
@@ -101,7 +103,9 @@ def moment_error(values: Tensor, weights: Tensor) -> float:
     shifts = [excess @ z, widening]
     if z.shape[1] <= MOST_PAIRED:
         correlation = z.mT @ z / len(z)
-        shifts.append(((z.mT * excess) @ z - correlation * (widening[:, None] + widening)).flatten())
+        shifts.append(
+            ((z.mT * excess) @ z - correlation * (widening[:, None] + widening)).flatten()
+        )
     shift = torch.cat(shifts).abs()
     # Wild weights are a symptom of a missed tail, so they excuse only so much.
     noise = min(float(excess.norm()), MOST_EXCUSED_NOISE) * math.sqrt(1.5 * math.log(len(shift)))
@@ -110,5 +114,7 @@ def moment_error(values: Tensor, weights: Tensor) -> float:
 
 def _columns(sites: dict[str, Tensor], most: int) -> Tensor:
     """Each site's elements side by side; of a very large site, an even selection."""
-    tables = [value.reshape(len(value), -1) for value in sites.values() if value.is_floating_point()]
+    tables = [
+        value.reshape(len(value), -1) for value in sites.values() if value.is_floating_point()
+    ]
     return torch.cat([table[:, :: table.shape[1] * len(tables) // most + 1] for table in tables], 1)

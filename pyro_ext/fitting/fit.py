@@ -79,7 +79,9 @@ def fit(
             guide,
             training.losses or [-best.elbo],
             converged,
-            f"{verdict} after {len(training.losses)} steps ({best})" if converged else f"{verdict} ({best})",
+            f"{verdict} after {len(training.losses)} steps ({best})"
+            if converged
+            else f"{verdict} ({best})",
             training.step.describe(),
             int(torch.randint(2**62, ())),
         )
@@ -90,14 +92,14 @@ def _check_arguments(
 ) -> None:
     if not isinstance(guide, FramedGuide):
         raise TypeError(
-            f"guide must be an instance of a pyro_ext guide, such as AutoFlow(model), not {guide!r:.80}. "
+            f"guide must be a pyro_ext guide, such as AutoFlow(model), not {guide!r:.80}. "
             "Train other guides with pyro.infer.SVI."
         )
     if guide.model != model:
         raise ValueError("guide was built for another model. Build it from the model that you fit.")
     if not isinstance(loss, PathGradientELBO):
         raise TypeError(
-            f"loss must be an instance of a pyro_ext loss, such as PathGradientELBO(), not {loss!r:.80}."
+            f"loss must be a pyro_ext loss, such as PathGradientELBO(), not {loss!r:.80}."
         )
     for name, value in (("num_steps", num_steps), ("seed", seed)):
         if value is not None:

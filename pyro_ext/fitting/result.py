@@ -45,7 +45,7 @@ class FitResult:
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
         """``n`` independent draws of each latent and deterministic site, as ``(n, *site_shape)``.
 
-        Each call gives new draws, in a sequence that the fit's seed fixes, unless it has a ``seed``.
+        Without a ``seed``, each call gives new draws, in a sequence that the fit's seed fixes.
         """
         require_count("n", n)
         if seed is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..guides.posterior import Posterior
 from ..joint.log_joint import first_line
+from ..joint.program import seeded
 from ..joint.tracing import TensorFunction, compile_graph, trace, verify
 from ..objectives.base import Objective
 from .adam import AdamState, adam
@@ -82,11 +83,12 @@ class Step:
     def _switch(self, mode: Mode) -> None:
         rate = self.rates.new_zeros(())
         try:
-            if self.graph is None:
-                candidate: TensorFunction = trace(self._advance, self._inputs(rate))
-            else:
-                candidate = compile_graph(self.graph, self._inputs(rate))
-            verify(candidate, self._advance, self._inputs(rate))
+            with seeded(0):  # The fit's own random numbers are then the same in every mode.
+                if self.graph is None:
+                    candidate: TensorFunction = trace(self._advance, self._inputs(rate))
+                else:
+                    candidate = compile_graph(self.graph, self._inputs(rate))
+                verify(candidate, self._advance, self._inputs(rate))
         except Exception as failure:  # Tracing and compiling can fail in any way; eager is right.
             verb = "tracing" if mode == "traced" else "Inductor"
             self.obstacle = f"{verb} failed: {first_line(failure)}"
@@ -97,7 +99,9 @@ class Step:
     def _compiling_pays(self, steps: int) -> bool:
         assert self.graph is not None
         nodes, elements = len(self.graph.graph.nodes), self.posterior.joint.layout.elements
-        saved = nodes * SAVED_SECONDS_PER_NODE + elements * self.particles * SAVED_SECONDS_PER_ELEMENT
+        saved = (
+            nodes * SAVED_SECONDS_PER_NODE + elements * self.particles * SAVED_SECONDS_PER_ELEMENT
+        )
         return steps * saved > COMPILE_SECONDS + nodes * COMPILE_SECONDS_PER_NODE
 
     def _inputs(self, rate: Tensor) -> list[Tensor]:
@@ -110,12 +114,22 @@ class Step:
         noise = inputs[len(self.state) + len(self.settings) + 1 :]
         first, last = len(self.leaves), len(self.leaves) + len(self.adam)
         with torch.enable_grad():
-            estimate = self.objective(self.posterior.family, self.posterior.target, noise, state[last:])
+            estimate = self.objective(
+                self.posterior.family, self.posterior.target, noise, state[last:]
+            )
             slopes = torch.autograd.grad(estimate.surrogate, self.leaves, materialize_grads=True)
         with torch.no_grad():
             gradient = torch.cat([slope.reshape(-1) for slope in slopes]).to(rate)
             loss = estimate.losses.mean()
             moments, direction, sound = adam(AdamState(*state[first:last]), gradient, loss)
             moves = (direction * (rate * self.rates)).split(self.sizes)
-            leaves = [leaf - move.view_as(leaf) for leaf, move in zip(self.leaves, moves, strict=True)]
-            return [torch.where(sound, loss, torch.nan), *leaves, *moments, *estimate.state, gradient]
+            leaves = [
+                leaf - move.view_as(leaf) for leaf, move in zip(self.leaves, moves, strict=True)
+            ]
+            return [
+                torch.where(sound, loss, torch.nan),
+                *leaves,
+                *moments,
+                *estimate.state,
+                gradient,
+            ]

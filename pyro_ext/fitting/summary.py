@@ -28,7 +28,9 @@ class Summary(dict[str, dict[str, Tensor]]):
         rows = [["", "mean", "sd", *QUANTILES]]
         for name, statistics in self.items():
             shape = statistics["mean"].shape
-            for index in itertools.islice(itertools.product(*map(range, shape)), MOST_ROWS_PER_SITE):
+            for index in itertools.islice(
+                itertools.product(*map(range, shape)), MOST_ROWS_PER_SITE
+            ):
                 label = f"{name}[{', '.join(map(str, index))}]" if index else name
                 numbers = [float(column[index]) for column in statistics.values()]
                 rows.append([label, *(_format(number, sd=numbers[1]) for number in numbers)])

@@ -16,6 +16,7 @@ from .step import Compile, Step
 
 ROUNDS = (100, 200, 400, 800, 1600, 3200)
 PEAK_RATE = 0.08
+COOLING = 0.7
 WARM_UP = 10
 WINDOW = 25
 # A round is slow if it removes less than the first share of the KL, and idle below the second.
@@ -36,9 +37,9 @@ class Training:
         bar: tqdm,
     ) -> None:
         self.guide, self.posterior, self.compile, self.bar = guide, guide.posterior, compile, bar
-        self.loss, self.particles = loss, loss.particles_for(guide.posterior.joint)
+        self.loss, self.growths = loss, 0
         self.widths = [0.5 * width.clamp(max=1) for width in widths]
-        self.rate = PEAK_RATE * min(1.0, math.sqrt(self.particles / 128))
+        self.rate = PEAK_RATE * min(1.0, math.sqrt(loss.particles_for(self.posterior.joint) / 128))
         # Every coordinate adds its share of noise, and their sum is what spoils a large posterior.
         self.rate *= min(1.0, (16 / guide.latent_dim) ** 0.3)
         self.losses: list[float] = []
@@ -57,12 +58,14 @@ class Training:
                 break
             if idle_rounds >= 2 and steps > ROUNDS[2]:
                 return "more training no longer helped"
-            if 0 < progress < SLOW and ROUNDS[1] < steps < ROUNDS[-1] and self.guide.grow():
+            if progress < SLOW and ROUNDS[1] < steps < ROUNDS[-1] and self.guide.grow():
+                self.growths += 1
                 self._begin()
             failed_before = self.culprit is not None
             progress = self.round(steps)
             if failed_before and self.culprit is not None:
                 break
+            self.rate *= COOLING if steps > ROUNDS[0] else 1
             idle_rounds = idle_rounds + 1 if progress < IDLE else 0
         return "the limit on steps was reached"
 
@@ -115,7 +118,8 @@ class Training:
         return "the guide" if site is None else f"site '{site}'"
 
     def _begin(self) -> None:
-        self.step = Step(self.posterior, self.loss.objective, self.particles, self.widths)
+        particles = self.loss.particles_for(self.posterior.joint, effort=2**self.growths)
+        self.step = Step(self.posterior, self.loss.objective, particles, self.widths)
         self._remember()
 
     def _remember(self) -> None:

@@ -166,7 +166,9 @@ class _Search:
 
     def starts_around(self, centre: Tensor) -> Tensor:
         """Near the centre and across the prior, in mirrored pairs so as to find mirrored modes."""
-        spreads = torch.stack([self.near, self.wide]).repeat(self.start_pairs, 1)[: self.start_pairs]
+        spreads = torch.stack([self.near, self.wide]).repeat(self.start_pairs, 1)[
+            : self.start_pairs
+        ]
         offsets = spreads * (4 * torch.rand_like(spreads) - 2)
         starts = [centre[None], centre + offsets, centre - offsets]
         if self.roams:

@@ -133,7 +133,7 @@ class FramedGuide(AutoGuide):
             with ExitStack() as stack:
                 for plate in latent.plates:
                     stack.enter_context(plates[plate.name])
-                value = pyro.subsample(values[name].reshape(shape), latent.event_dim)
+                value = pyro.subsample(values[name].reshape(shape), event_dim=latent.event_dim)
                 values[name] = pyro.sample(name, dist.Delta(value, event_dim=latent.event_dim))
         return values
 

@@ -57,7 +57,7 @@ class FlowGuide(FramedGuide):
         dim = len(base.origin)
         self.depth, self.growths = 0, 0
         # With nothing to condition on, a single coordinate gets its shape from a spline.
-        stack = [Elementwise(1, Spline())] if dim == 1 else []
+        stack: list[Layer] = [Elementwise(1, Spline())] if dim == 1 else []
         stack += self._stack(dim, self.num_layers or self.default_layers)
         return FlowFamily(base, [*stack, Elementwise(dim, SinhArcsinh()), ActNorm(dim)])
 
@@ -171,7 +171,9 @@ class AutoFlow(CouplingGuide):
         if self.own_layers is None:
             return super().build_family(base)
         dim = len(base.origin)
-        layers = self.own_layers(dim) if callable(self.own_layers) else copy.deepcopy(self.own_layers)
+        layers = (
+            self.own_layers(dim) if callable(self.own_layers) else copy.deepcopy(self.own_layers)
+        )
         family = FlowFamily(base, layers)
         try:
             family(base.sample(2))

@@ -37,7 +37,9 @@ def joint_of_part(part: Program, whole_model: Model, init_loc_fn: InitFn | None)
     discrete = _DiscreteDraws.of(whole)
     if discrete:
         # A posterior given random labels would be narrow and misplaced; the prior is a safe start.
-        whole = Program(poutine.block(whole_model, hide_types=["observe"]), part.args, part.kwargs, discrete)
+        whole = Program(
+            poutine.block(whole_model, hide_types=["observe"]), part.args, part.kwargs, discrete
+        )
     joint = LogJoint.of(whole, init_loc_fn)
     if joint.layout.latents.keys() <= own:
         return joint
@@ -47,7 +49,9 @@ def joint_of_part(part: Program, whole_model: Model, init_loc_fn: InitFn | None)
     sites = joint.replace(placement=frame.centring).sites(frame.whitening(noise))
     others = joint.layout.latents.keys() - own
     typical, other = (
-        dataclasses.replace(whole, fixed={**discrete, **{name: sites[name][row] for name in others}})
+        dataclasses.replace(
+            whole, fixed={**discrete, **{name: sites[name][row] for name in others}}
+        )
         for row in range(2)
     )
     joint = LogJoint.of(typical, init_loc_fn)

@@ -30,7 +30,9 @@ class Posterior(nn.Module):
         """The model's log density in whitened coordinates."""
         return self.joint(self.whitening(x)) + self.whitening.log_det
 
-    def noise_chunks(self, count: int, generator: torch.Generator | None = None) -> Iterator[Tensor]:
+    def noise_chunks(
+        self, count: int, generator: torch.Generator | None = None
+    ) -> Iterator[Tensor]:
         size = max(16, DRAW_CHUNK_ELEMENTS // (self.joint.layout.dim + 64))
         for start in range(0, count, size):
             yield self.family.base.sample(min(size, count - start), generator)

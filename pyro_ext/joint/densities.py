@@ -79,7 +79,20 @@ def compact(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _unvalidated(fn: Any) -> Any:
+    """A distribution built outside the run may check its values, and so raise in a far tail."""
+    parts = {name: part for name, part in vars(fn).items() if isinstance(part, Distribution)}
+    if not parts and not getattr(fn, "_validate_args", False):
+        return fn
+    fn = copy.copy(fn)
+    vars(fn).update(
+        {name: _unvalidated(part) for name, part in parts.items()}, _validate_args=False
+    )
+    return fn
+
+
 def _log_prob(fn: Any, value: Tensor) -> Tensor:
+    fn = _unvalidated(fn)
     if type(fn) is dist.Multinomial:
         # torch's own version writes in place under a mask, which vmap cannot do.
         powers = torch.where(value == 0, 0.0, fn.logits) * value

@@ -16,16 +16,13 @@ from .layout import Layout
 from .program import Finished, Visitor
 from .supports import bijection_onto
 
-
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Placement(Protocol):
     """Turns a site's coordinates into its unconstrained value, given the prior on this run."""
 
-    def place(
-        self, name: str, prior: Distribution, piece: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
+    def place(self, name: str, prior: Distribution, piece: Tensor) -> tuple[Tensor, Tensor | None]:
         """The value, and the summed log-determinant if there is one."""
 
 

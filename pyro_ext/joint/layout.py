@@ -118,7 +118,7 @@ class _Inspector(Visitor):
         if self.layout.dim == 0:
             raise UnsupportedModelError(
                 "The model has no continuous latent site, so there is no posterior to fit. Add a "
-                "pyro.sample statement without obs=, or optimise its parameters with pyro.infer.SVI."
+                "pyro.sample statement without obs=, or optimise its parameters with SVI."
             )
         return self.layout
 
@@ -157,7 +157,9 @@ class _Inspector(Visitor):
             name,
             value.shape,
             len(fn.event_shape),
-            tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 0),
+            tuple(
+                frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 0
+            ),
             initial,
             spread,
             (prior[0].detach(), prior[1].detach()) if prior and moves else None,
@@ -203,8 +205,8 @@ class _Inspector(Visitor):
         for frame in site["cond_indep_stack"]:
             if frame.full_size is not None and frame.size < frame.full_size:
                 raise UnsupportedModelError(
-                    f"Latent site '{name}' is in plate '{frame.name}', of which the model sees only "
-                    "some rows. Pass all of the data, and select rows with subsample_size."
+                    f"Latent site '{name}' is in plate '{frame.name}', of which the model sees "
+                    "only some rows. Pass all of the data, and select rows with subsample_size."
                 )
         if support.is_discrete:
             raise UnsupportedModelError(
@@ -229,7 +231,8 @@ def _support_moves(fn: Any) -> bool:
 
 
 def _check_data(site: Message) -> None:
-    name, value, fn, mask = site["name"], site["value"], innermost(site["fn"]), site_mask(site)
+    name, value, mask = site["name"], site["value"], site_mask(site)
+    fn: Any = innermost(site["fn"])
     if mask is False or isinstance(fn, dist.Unit | dist.Delta):
         return
     if not isinstance(value, Tensor):

@@ -135,7 +135,8 @@ class LogJoint:
 
         def differentiate(chunk: Tensor) -> list[Tensor]:
             inputs = [part.detach() for part in chunk.split(dim, -1)]
-            values = self(*inputs[:-1], inputs[-1].requires_grad_())
+            inputs[-1].requires_grad_()
+            values = self(*inputs)
             if not values.requires_grad:
                 return [values, torch.zeros_like(inputs[-1])]
             (gradient,) = torch.autograd.grad(values.sum(), inputs[-1], materialize_grads=True)

@@ -49,7 +49,12 @@ class Program:
         """Run the model once, hidden from any handlers around the caller."""
         visitor.fixed = self.fixed
         try:
-            with pyro.validation_enabled(validate), visitor.whole_plates(), poutine.block(), visitor:
+            with (
+                pyro.validation_enabled(validate),
+                visitor.whole_plates(),
+                poutine.block(),
+                visitor,
+            ):
                 self.model(*self.args, **self.kwargs)
         except Finished:
             pass

@@ -61,14 +61,18 @@ def simplify(module: GraphModule) -> None:
                 (node.args, node.kwargs), lambda n: constants[n] if n in constants else _blank(n)
             )
             with torch.no_grad():
-                constants[node] = node.target(*args, **kwargs)
+                constants[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     for node, value in constants.items():
         if node.op != "get_attr" and isinstance(value, Tensor):
             module.register_buffer(f"folded_{node.name}", value)
             node.op, node.target, node.args, node.kwargs = "get_attr", f"folded_{node.name}", (), {}
-    module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or _has_effect(node))
+    module.graph.eliminate_dead_code(
+        lambda node: node.op in ("placeholder", "output") or _has_effect(node)
+    )
     used = {node.target for node in module.graph.find_nodes(op="get_attr")}
-    for name in [name for name, _ in module.named_buffers(remove_duplicate=False) if name not in used]:
+    for name in [
+        name for name, _ in module.named_buffers(remove_duplicate=False) if name not in used
+    ]:
         delattr(module, name)
     module.recompile()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -11,13 +12,17 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to
 
+WRAPPERS = (
+    dist.MaskedDistribution,
+    dist.torch_distribution.ExpandedDistribution,
+    torch.distributions.Independent,
+)
+
 
 def wrapped(fn: Distribution) -> Iterator[Distribution]:
     """``fn`` and what it wraps, through masks, expansions and ``to_event``."""
     yield fn
-    while isinstance(
-        fn, dist.MaskedDistribution | dist.torch_distribution.ExpandedDistribution
-    ) or isinstance(fn, torch.distributions.Independent):
+    while isinstance(fn, WRAPPERS):
         fn = fn.base_dist
         yield fn
 
@@ -32,7 +37,7 @@ def elementary_support(fn: Distribution) -> constraints.Constraint:
     if isinstance(fn, torch.distributions.VonMises | dist.SineBivariateVonMises):
         # These declare the whole line, on which a periodic density has no finite mass.
         return constraints.interval(-math.pi, math.pi)
-    support = fn.support
+    support: Any = fn.support
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support
@@ -61,7 +66,7 @@ class CholeskyFactor(Transform):
         return x[..., below].tril(-1) + x[..., :size].exp().diag_embed()
 
     def _inverse(self, y: Tensor) -> Tensor:
-        rows, columns = torch.tril_indices(*y.shape[-2:], offset=-1, device=y.device)
+        rows, columns = torch.tril_indices(y.shape[-1], y.shape[-1], offset=-1, device=y.device)
         return torch.cat([y.diagonal(0, -2, -1).log(), y[..., rows, columns]], -1)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
