@@ -62,7 +62,12 @@ class PathGradientELBO(Trace_ELBO):
             return joint.on(program, whitening(x)) + whitening.log_det
 
         noise = self.objective.noise(posterior.family, self.particles_for(joint))
-        return self.objective(posterior.family, target, noise, ()).surrogate
+        surrogate = self.objective(posterior.family, target, noise, ()).surrogate
+        for name in joint.layout.parameters:
+            pyro.param(
+                name
+            )  # SVI steps only the parameters that it sees, and the model ran hidden.
+        return surrogate
 
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
         with torch.no_grad():

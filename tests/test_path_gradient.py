@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from helpers import FLOW_GUIDES, hierarchy, perturb
-from pyro.infer import Trace_ELBO
+from pyro.infer import SVI, Trace_ELBO
 from torch.testing import assert_close
 
 from pyro_ext import AutoFlow, PathGradientELBO, UnsupportedModelError, flows
@@ -73,6 +73,14 @@ def test_model_parameters_get_the_gradient_of_the_evidence():
     model = exact_models.model_param
     PathGradientELBO(100_000).loss_and_grads(model, AutoFlow(model))
     assert abs(pyro.param("centre").grad + 8 / 5) < 0.02
+
+
+def test_svi_learns_the_models_parameters():
+    model = exact_models.model_param
+    svi = SVI(model, AutoFlow(model), pyro.optim.Adam({"lr": 0.05}), PathGradientELBO())
+    for _ in range(150):
+        svi.step()
+    assert abs(pyro.param("centre") - 2) < 0.1
 
 
 def test_new_arguments_are_used():
