@@ -10,6 +10,7 @@ from pyro.infer import SVI, Trace_ELBO
 
 import pyro_ext
 from pyro_ext.fitting.step import Step
+from pyro_ext.guides.posterior import Target
 
 EFFECTS = [28.0, 8.0, -3.0, 7.0, -1.0, 1.0, 18.0, 12.0]
 ERRORS = [15.0, 10.0, 16.0, 11.0, 9.0, 11.0, 10.0, 18.0]
@@ -47,7 +48,12 @@ def in_svi(guide, loss, data):
 
 def in_fit(guide, loss, data, compile):
     posterior = guide(eight_schools).prepare(*data)
-    step, rate = Step(posterior, loss.objective, loss.num_particles, []), torch.tensor(1e-3)
+    loss.bind(posterior)
+    particles = loss.particles_for(posterior.joint)
+    step, rate = (
+        Step(Target(posterior, posterior.joint), loss.objective, particles),
+        torch.tensor(1e-3),
+    )
     step.accelerate(compile, steps=1)
     if step.obstacle:
         raise SystemExit(step.describe())

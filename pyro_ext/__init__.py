@@ -5,18 +5,31 @@ from .errors import UnsupportedModelError
 from .fitting.fit import fit
 from .fitting.result import FitResult
 from .guides.flows import AutoFlow, AutoGlow, AutoNICE, AutoPlanarFlow, AutoRadialFlow, AutoRealNVP
-from .losses import PathGradientELBO
+from .guides.implicit import AutoImplicit, AutoSemiImplicit
+from .joint.marks import implicit_sample, mixing_noise
+from .losses.explicit import PathGradientELBO, VariationalContrastiveDivergence
+from .losses.implicit import DenoisingELBO, DensityRatioELBO
+from .losses.semi_implicit import SemiImplicitELBO, UnbiasedImplicitELBO
 
 __all__ = [
     "AutoFlow",
     "AutoGlow",
+    "AutoImplicit",
     "AutoNICE",
     "AutoPlanarFlow",
     "AutoRadialFlow",
     "AutoRealNVP",
+    "AutoSemiImplicit",
+    "DenoisingELBO",
+    "DensityRatioELBO",
     "FitResult",
     "PathGradientELBO",
+    "SemiImplicitELBO",
+    "UnbiasedImplicitELBO",
     "UnsupportedModelError",
+    "VariationalContrastiveDivergence",
     "fit",
     "flows",
+    "implicit_sample",
+    "mixing_noise",
 ]

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from pyro_ext import AutoFlow, PathGradientELBO, UnsupportedModelError, flows
 from pyro_ext.fitting.step import Step
+from pyro_ext.guides.posterior import Target
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -26,7 +27,8 @@ def svi_gradient(loss, model, guide, *args, seed=1):
 @pytest.mark.parametrize("compile", [False, "trace"])
 def test_svi_and_fit_give_the_same_gradient_for_the_same_noise(kind, compile):
     guide, loss = kind(hierarchy, num_layers=2), PathGradientELBO(5)
-    step = Step(perturb(guide.prepare()), loss.objective, 5, [])
+    posterior = perturb(guide.prepare())
+    step = Step(Target(posterior, posterior.joint), loss.build_objective(posterior), 5)
     step.accelerate(compile, steps=1)
     assert step.mode == ("traced" if compile else "eager")
     torch.manual_seed(1)

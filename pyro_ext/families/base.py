@@ -21,11 +21,29 @@ class Base(nn.Module):
         super().__init__()
         self.register_buffer("origin", torch.zeros_like(like), persistent=False)
 
-    def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
+    @property
+    def modes(self) -> int:
+        return 1
+
+    def normal(self, *shape: int) -> Tensor:
         # Single precision is five times as fast to draw, and fine enough for noise.
-        shape, device = (count, len(self.origin)), self.origin.device
-        noise = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+        noise = torch.randn(shape, dtype=torch.float32, device=self.origin.device)
         return noise.to(self.origin.dtype)
+
+    def sample(self, count: int) -> Tensor:
+        return self.place(self.choose_modes(count), self.normal(count, len(self.origin)))
+
+    def choose_modes(self, count: int) -> Tensor:
+        """One-hot rows."""
+        return self.origin.new_ones(count, 1)
+
+    def place(self, chosen: Tensor, standardised: Tensor) -> Tensor:
+        """Points, from their modes and their standardised values in those."""
+        return standardised
+
+    def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each point as each mode sees it, and the log of that mode's weight over its volume."""
+        return x[None], x.new_zeros(1, 1)
 
     def log_prob(self, x: Tensor) -> Tensor:
         return standard_log_prob(x)
@@ -55,13 +73,20 @@ class MixtureBase(Base):
             "inverse_scales", torch.linalg.solve_triangular(scale_trils, eye, upper=False)
         )
 
-    def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
-        noise = super().sample(count, generator)
-        modes = torch.multinomial(self.log_weights.exp(), count, True, generator=generator)
-        x = noise
-        for mode, (loc, scale) in enumerate(zip(self.locs, self.scales, strict=True)):
-            x = torch.where((modes == mode)[:, None], loc + noise @ scale.mT, x)
-        return x
+    @property
+    def modes(self) -> int:
+        return len(self.locs)
+
+    def choose_modes(self, count: int) -> Tensor:
+        chosen = torch.multinomial(self.log_weights.exp(), count, replacement=True)
+        return (chosen[:, None] == torch.arange(self.modes, device=chosen.device)).to(self.locs)
+
+    def place(self, chosen: Tensor, standardised: Tensor) -> Tensor:
+        return (chosen.mT[..., None] * (self.locs[:, None] + standardised @ self.scales.mT)).sum(0)
+
+    def standardise(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        offsets = self.log_weights + self.inverse_scales.diagonal(0, -2, -1).log().sum(-1)
+        return (x - self.locs[:, None]) @ self.inverse_scales.mT, offsets[:, None]
 
     def log_prob(self, x: Tensor) -> Tensor:
         return self._by_mode(x)[0].logsumexp(0).reshape(x.shape[:-1])
@@ -82,6 +107,5 @@ class MixtureBase(Base):
         self.log_weights.copy_((self.log_weights + change).log_softmax(0))
 
     def _by_mode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        standardised = (x.reshape(-1, x.shape[-1]) - self.locs[:, None]) @ self.inverse_scales.mT
-        offsets = self.log_weights + self.inverse_scales.diagonal(0, -2, -1).log().sum(-1)
-        return standard_log_prob(standardised) + offsets[:, None], standardised
+        standardised, offsets = self.standardise(x.reshape(-1, x.shape[-1]))
+        return standard_log_prob(standardised) + offsets, standardised

@@ -1,31 +1,48 @@
-"""A family with an exact density: a base distribution pushed through invertible layers."""
+"""Families with an exact density."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..flows import Chain, Layer
 from .base import Base
+from .family import Family, value_and_score
 
 
-class FlowFamily(nn.Module):
-    """``x = flow(noise)`` with ``noise ~ base``."""
-
-    def __init__(self, base: Base, layers: Iterable[Layer]) -> None:
-        super().__init__()
-        self.base = base
-        self.flow = Chain(layers).to(base.origin)
+class ExplicitFamily(Family):
+    """A subclass writes ``forward`` and ``log_prob``."""
 
     def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The draws and their log density."""
+        raise NotImplementedError
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def core(self, noise: Tensor) -> Tensor:
+        return self(noise)[0]
+
+    def with_score(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The draws, their log density, and the gradient of that density in the draws."""
+        x, log_prob = self(noise)
+        return x, log_prob, value_and_score(self.log_prob, x)[1]
+
+
+class FlowFamily(ExplicitFamily):
+    """``x = flow(noise)`` with ``noise ~ base``."""
+
+    def __init__(self, base: Base, layers: Iterable[Layer]) -> None:
+        super().__init__(base)
+        self.flow = Chain(layers).to(base.origin)
+
+    def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         x, log_det = self.flow(noise)
         return x, self.base.log_prob(noise) - log_det
 
     def with_score(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The draws, their log density, and the gradient of that density in the draws."""
         noise = noise.detach()
         with torch.enable_grad():
             x, log_det, score = self.flow.forward_with_score(
@@ -36,8 +53,3 @@ class FlowFamily(nn.Module):
     def log_prob(self, x: Tensor) -> Tensor:
         noise, log_det = self.flow.inverse(x)
         return self.base.log_prob(noise) + log_det
-
-    def extend(self, layers: Iterable[Layer]) -> None:
-        """Put new layers first, where their input is still close to a standard normal."""
-        for position, layer in enumerate(Chain(layers).to(self.base.origin).layers):
-            self.flow.layers.insert(position, layer)

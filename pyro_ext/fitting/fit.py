@@ -10,10 +10,15 @@ from tqdm.auto import tqdm
 
 from ..checks import require_count
 from ..guides.base import FramedGuide
-from ..guides.flows import AutoFlow
+from ..guides.implicit import AutoImplicit, AutoSemiImplicit
+from ..guides.posterior import Posterior
+from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, seeded
-from ..losses import PathGradientELBO
+from ..losses.base import Loss
+from ..losses.explicit import PathGradientELBO
+from ..losses.implicit import DensityRatioELBO
+from ..losses.semi_implicit import SemiImplicitELBO
 from .result import FitResult
 from .step import Compile
 from .training import Training
@@ -23,8 +28,8 @@ def fit(
     model: Model,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
-    guide: FramedGuide | None = None,
-    loss: PathGradientELBO | None = None,
+    guide: Model | None = None,
+    loss: Loss | None = None,
     num_steps: int | None = None,
     seed: int | None = None,
     progress: bool = True,
@@ -36,9 +41,9 @@ def fit(
         model: A Pyro model.
         *args: Its arguments.
         model_kwargs: Its keyword arguments.
-        guide: One of this package's guides for ``model``, which is fitted afresh. By default
-            ``AutoFlow(model)``.
-        loss: By default ``PathGradientELBO()``.
+        guide: A guide for ``model``. This package's are fitted afresh, and others go on from where
+            they stand. By default the one that suits the loss, or else ``AutoFlow(model)``.
+        loss: By default the one that suits the guide, or else ``PathGradientELBO()``.
         num_steps: Take this many optimiser steps. By default, stop once the posterior is good.
         seed: Fixes the fit and its draws. By default it comes from torch's generator.
         progress: Whether to show a progress bar.
@@ -53,30 +58,41 @@ def fit(
     >>> result.converged, round(result.sample(10_000)["mu"].mean().item(), 1)
     (True, 1.5)
     """
-    guide = AutoFlow(model) if guide is None else guide
-    loss = PathGradientELBO() if loss is None else loss
     _check_arguments(model, guide, loss, num_steps, seed, compile)
+    loss = _default_loss(guide) if loss is None else loss
+    guide = loss.default_guide(model) if guide is None else guide
     if seed is None:
         seed = int(torch.randint(2**62, ()))
     program = Program(model, args, dict(model_kwargs or {}))
     bar = tqdm(desc="Finding the frame", unit="step", disable=not progress)
     with bar, seeded(seed), torch.inference_mode(False):
-        frame = guide.set_up(LogJoint.of(program, guide.init_loc_fn), learn_parameters=True)
-        training = Training(guide, loss, frame.parameter_widths, compile, bar)
-        training.parameters_settled = frame.parameters_settled
+        joint = LogJoint.of(program, guide.init_loc_fn if isinstance(guide, FramedGuide) else None)
+        loss.check_model(joint)
+        if isinstance(guide, FramedGuide):
+            frame = guide.set_up(joint, learn_parameters=True)
+            posterior: Posterior = guide.posterior
+            grow, widths, settled = guide.grow, frame.parameter_widths, frame.parameters_settled
+        else:
+            frame, posterior = None, WrittenPosterior(joint, guide, loss.needs)
+            grow, widths, settled = lambda: False, [], not joint.layout.leaves
+        loss.bind(posterior)
+        training = Training(posterior, grow, loss, widths, compile, bar)
+        training.parameters_settled = settled
         if num_steps is None:
             ending = training.until_good()
         else:
             training.round(num_steps)
             ending = f"num_steps={num_steps} was reached"
         best, trouble = training.best, training.trouble()
-        if frame.missed_modes:
+        if frame and frame.missed_modes:
             trouble = "the posterior has several modes, and the guide covers one"
         converged = best.is_good and training.parameters_settled and trouble is None
         verdict = "converged" if converged else f"not converged: {trouble or ending}"
         bar.set_description("Converged" if converged else "Not converged")
         return FitResult(
             guide,
+            posterior,
+            loss.refinement(posterior),
             training.losses or [-best.elbo],
             converged,
             f"{verdict} after {len(training.losses)} steps ({best})"
@@ -87,20 +103,22 @@ def fit(
         )
 
 
+def _default_loss(guide: Any) -> Loss:
+    if isinstance(guide, AutoImplicit):
+        return DensityRatioELBO()
+    return SemiImplicitELBO() if isinstance(guide, AutoSemiImplicit) else PathGradientELBO()
+
+
 def _check_arguments(
     model: Model, guide: Any, loss: Any, num_steps: Any, seed: Any, compile: Any
 ) -> None:
-    if not isinstance(guide, FramedGuide):
-        raise TypeError(
-            f"guide must be a pyro_ext guide, such as AutoFlow(model), not {guide!r:.80}. "
-            "Train other guides with pyro.infer.SVI."
-        )
-    if guide.model != model:
+    if guide is not None and (isinstance(guide, type) or not callable(guide)):
+        raise TypeError(f"guide must be a guide, such as AutoFlow(model), not {guide!r:.80}.")
+    if isinstance(guide, FramedGuide) and guide.model != model:
         raise ValueError("guide was built for another model. Build it from the model that you fit.")
-    if not isinstance(loss, PathGradientELBO):
-        raise TypeError(
-            f"loss must be a pyro_ext loss, such as PathGradientELBO(), not {loss!r:.80}."
-        )
+    if loss is not None and not isinstance(loss, Loss):
+        suitable = type(_default_loss(guide)).__name__
+        raise TypeError(f"loss must be a pyro_ext loss, such as {suitable}(), not {loss!r:.80}.")
     for name, value in (("num_steps", num_steps), ("seed", seed)):
         if value is not None:
             require_count(name, value, minimum=0)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..checks import require_count
-from ..guides.base import FramedGuide
+from ..guides.posterior import FramedPosterior, Posterior, Refinement
 from ..joint.program import seeded
 from .summary import Summary
 
@@ -19,7 +20,7 @@ class FitResult:
 
     Attributes:
         guide: The trained guide, for ``Predictive`` or for more steps of ``SVI``.
-        losses: The negative ELBO at each step, NaN where one was skipped. If the frame needed no
+        losses: The loss at each step, NaN where one was skipped. If the frame needed no
             training, its own negative ELBO alone.
         converged: Whether the posterior passed the checks that ``fit`` stops by.
         stop_reason: Why fitting ended, and how good the posterior was by then.
@@ -28,7 +29,9 @@ class FitResult:
 
     def __init__(
         self,
-        guide: FramedGuide,
+        guide: Any,
+        posterior: Posterior,
+        refine: Refinement | None,
         losses: list[float],
         converged: bool,
         stop_reason: str,
@@ -38,8 +41,8 @@ class FitResult:
         self.guide, self.losses, self.converged = guide, losses, converged
         self.stop_reason, self.execution = stop_reason, execution
         # Held apart from the guide and the model, either of which may be fitted again.
-        self._posterior = guide.posterior
-        self._learned = [leaf.detach().clone() for leaf in self._posterior.joint.layout.leaves]
+        self._posterior, self._refine = posterior, refine
+        self._learned = [leaf.detach().clone() for leaf in self._leaves()]
         self._seed, self._seeds = seed, torch.Generator().manual_seed(seed)
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
@@ -52,7 +55,7 @@ class FitResult:
             seed = int(torch.randint(2**62, (), generator=self._seeds, device="cpu"))
         require_count("seed", seed, minimum=0)
         with seeded(seed), self._learned_parameters():
-            return self._posterior.sample(n)
+            return self._posterior.sample(n, self._refine)
 
     def summary(self, n: int = 4000) -> Summary:
         """The mean, standard deviation and quantiles of each element, from ``n`` draws."""
@@ -62,9 +65,15 @@ class FitResult:
     def __repr__(self) -> str:
         return f"<FitResult of {type(self.guide).__name__}: {self.stop_reason}>"
 
+    def _leaves(self) -> list[Tensor]:
+        """Those that a later fit would overwrite. Our own guides get new ones for each fit."""
+        posterior = self._posterior
+        is_framed = isinstance(posterior, FramedPosterior)
+        return posterior.joint.layout.leaves if is_framed else posterior.leaves()
+
     @contextmanager
     def _learned_parameters(self) -> Iterator[None]:
-        leaves = self._posterior.joint.layout.leaves
+        leaves = self._leaves()
         current = [leaf.data for leaf in leaves]
         try:
             for leaf, learned in zip(leaves, self._learned, strict=True):

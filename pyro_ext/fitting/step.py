@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..guides.posterior import Posterior
+from ..guides.posterior import Target
 from ..joint.log_joint import first_line
 from ..joint.program import seeded
 from ..joint.tracing import TensorFunction, compile_graph, trace, verify
-from ..objectives.base import Objective
-from .adam import AdamState, adam
+from ..objectives.adam import AdamState, descend
+from ..objectives.base import Objective, assign
 
 Compile = bool | Literal["auto", "trace"]
+Paces = Mapping[int, Tensor | float]
 Mode = Literal["eager", "traced", "compiled"]
 
 # The choice of mode rests on these estimates and never on a clock, so that a seed fixes the result.
@@ -28,25 +29,23 @@ class Step:
     """Sampling noise aside, the step is one function from tensors to their next values."""
 
     def __init__(
-        self, posterior: Posterior, objective: Objective, particles: int, widths: Sequence[Tensor]
+        self, target: Target, objective: Objective, particles: int, paces: Paces | None = None
     ) -> None:
-        """``widths`` scale the step size of the model's own parameters."""
-        self.posterior, self.objective, self.particles = posterior, objective, particles
-        family, like = posterior.family, posterior.whitening.loc
-        own = [parameter for parameter in family.parameters() if parameter.requires_grad]
-        self.leaves = [*own, *posterior.joint.layout.leaves]
-        self.sizes = [leaf.numel() for leaf in self.leaves]
-        self.rates = torch.cat(
-            [like.new_ones(sum(self.sizes[: len(own)])), *(w.reshape(-1).to(like) for w in widths)]
-        )
-        self.adam = AdamState.start(sum(self.sizes), like)
-        self.state = [*self.leaves, *self.adam, *objective.initial_state(family)]
+        """``paces`` scale the step size of the leaves whose ids they hold."""
+        self.target, self.objective, self.particles = target, objective, particles
+        self.family, self.leaves = target.posterior.family, target.posterior.leaves()
+        like, paces = self.family.base.origin, paces or {}
+        rates = [torch.ones_like(leaf) * paces.get(id(leaf), 1.0) for leaf in self.leaves]
+        self.rates = torch.cat([like[:0], *(rate.reshape(-1).to(like) for rate in rates)])
+        self.adam = AdamState.start(len(self.rates), like)
+        self.learned = [*self.leaves, *objective.state()]
+        self.state = [*self.learned, *self.adam]
         # Passed in, not baked into the graph, because the weights of modes change between rounds.
-        self.settings = list(family.base.buffers())
+        self.settings = list(self.family.base.buffers())
         self.function: TensorFunction = self._advance
         self.graph: torch.fx.GraphModule | None = None
         self.mode: Mode = "eager"
-        self.obstacle = posterior.joint.loop_reason
+        self.obstacle = target.joint.loop_reason
         self.restraint = "the quickest way for so many steps"
 
     def __call__(self, rate: Tensor) -> Tensor:
@@ -54,7 +53,7 @@ class Step:
         try:
             with torch.no_grad():
                 loss, *state = self.function(*self._inputs(rate))[: len(self.state) + 1]
-                torch._foreach_copy_(self.state, state)
+                assign(self.state, state)
         except torch.linalg.LinAlgError:
             return torch.full_like(rate, torch.nan)
         return loss
@@ -98,38 +97,22 @@ class Step:
 
     def _compiling_pays(self, steps: int) -> bool:
         assert self.graph is not None
-        nodes, elements = len(self.graph.graph.nodes), self.posterior.joint.layout.elements
+        nodes, elements = len(self.graph.graph.nodes), self.target.joint.layout.elements
         saved = (
             nodes * SAVED_SECONDS_PER_NODE + elements * self.particles * SAVED_SECONDS_PER_ELEMENT
         )
         return steps * saved > COMPILE_SECONDS + nodes * COMPILE_SECONDS_PER_NODE
 
     def _inputs(self, rate: Tensor) -> list[Tensor]:
-        noise = self.objective.noise(self.posterior.family, self.particles)
+        noise = self.objective.noise(self.family, self.particles)
         return [rate, *self.state, *self.settings, *noise]
 
     def _advance(self, *inputs: Tensor) -> list[Tensor]:
         """The loss, the next state, and the gradient, by which ``verify`` can tell two apart."""
-        rate, state = inputs[0], inputs[1 : len(self.state) + 1]
-        noise = inputs[len(self.state) + len(self.settings) + 1 :]
-        first, last = len(self.leaves), len(self.leaves) + len(self.adam)
+        # The state and the settings are read where they live, which a trace sees through.
+        rate, noise = inputs[0], inputs[len(self.state) + len(self.settings) + 1 :]
         with torch.enable_grad():
-            estimate = self.objective(
-                self.posterior.family, self.posterior.target, noise, state[last:]
-            )
-            slopes = torch.autograd.grad(estimate.surrogate, self.leaves, materialize_grads=True)
-        with torch.no_grad():
-            gradient = torch.cat([slope.reshape(-1) for slope in slopes]).to(rate)
-            loss = estimate.losses.mean()
-            moments, direction, sound = adam(AdamState(*state[first:last]), gradient, loss)
-            moves = (direction * (rate * self.rates)).split(self.sizes)
-            leaves = [
-                leaf - move.view_as(leaf) for leaf, move in zip(self.leaves, moves, strict=True)
-            ]
-            return [
-                torch.where(sound, loss, torch.nan),
-                *leaves,
-                *moments,
-                *estimate.state,
-                gradient,
-            ]
+            estimate = self.objective(self.family, self.target, noise)
+            descent = descend(self.leaves, self.adam, estimate.loss, rate * self.rates)
+        loss = torch.where(descent.sound, estimate.loss.detach(), torch.nan)
+        return [loss, *descent.leaves, *estimate.state, *descent.state, descent.gradient]

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..guides.base import FramedGuide
-from ..losses import PathGradientELBO
-from .assessment import TOLERATED_FAILURES, assess
+from ..families.explicit import ExplicitFamily
+from ..families.semi_implicit import SemiImplicitFamily
+from ..guides.posterior import FramedPosterior, Posterior, Target
+from ..losses.base import Loss
+from ..objectives.base import STEPS_BETWEEN_REVIEWS, assign
+from .assessment import TOLERATED_FAILURES, Assessment, weigh
+from .drift import drift
 from .step import Compile, Step
 
 ROUNDS = (100, 200, 400, 800, 1600, 3200)
@@ -26,24 +30,34 @@ SETTLED_GAIN = 0.05
 
 
 class Training:
-    """Trains a guide that is set up, and leaves it in the best state that was seen."""
+    """Trains a posterior that ``loss`` is bound to, and leaves it in the best state that was seen.
+
+    ``grow`` tries to add capacity, and says whether it did.
+    """
 
     def __init__(
         self,
-        guide: FramedGuide,
-        loss: PathGradientELBO,
+        posterior: Posterior,
+        grow: Callable[[], bool],
+        loss: Loss,
         widths: Sequence[Tensor],
         compile: Compile,
         bar: tqdm,
     ) -> None:
-        self.guide, self.posterior, self.compile, self.bar = guide, guide.posterior, compile, bar
+        self.posterior, self.grow, self.compile, self.bar = posterior, grow, compile, bar
         self.loss, self.growths = loss, 0
-        self.widths = [0.5 * width.clamp(max=1) for width in widths]
-        self.rate = PEAK_RATE * min(1.0, math.sqrt(loss.particles_for(self.posterior.joint) / 128))
+        self.target = Target(posterior, loss.joint_for(posterior))
+        # The model's own density is the judge wherever there is one.
+        self.truth = (
+            self.target if posterior.joint.layout.unscored else Target(posterior, posterior.joint)
+        )
+        self.widths = dict(zip(map(id, posterior.joint.layout.leaves), widths, strict=False))
+        particles = min(loss.particles_for(self.target.joint), loss.usual_particles)
+        self.rate = PEAK_RATE * math.sqrt(particles / loss.usual_particles)
         # Every coordinate adds its share of noise, and their sum is what spoils a large posterior.
-        self.rate *= min(1.0, (16 / guide.latent_dim) ** 0.3)
+        self.rate *= min(1.0, (16 / posterior.family.dim) ** 0.3)
         self.losses: list[float] = []
-        self.best = assess(self.posterior)
+        self.best = self._assess(untrained=isinstance(posterior, FramedPosterior))
         self.culprit: str | None = None
         """Where the trouble lay, if the last round was given up for its non-finite steps."""
         self.parameters_settled = True
@@ -52,13 +66,13 @@ class Training:
     def until_good(self) -> str:
         """Returns what ended training, for the case that the posterior is not good by then."""
         idle_rounds, progress = 0, 1.0
-        for steps in ROUNDS:
+        for steps in ROUNDS[: self.loss.rounds]:
             good_enough = self.best.is_excellent or (self.best.is_good and progress < SLOW)
             if good_enough and self.parameters_settled:
                 break
             if idle_rounds >= 2 and steps > ROUNDS[2]:
                 return "more training no longer helped"
-            if progress < SLOW and ROUNDS[1] < steps < ROUNDS[-1] and self.guide.grow():
+            if progress < SLOW and ROUNDS[1] < steps < ROUNDS[-1] and self.grow():
                 self.growths += 1
                 self._begin()
             failed_before = self.culprit is not None
@@ -74,15 +88,14 @@ class Training:
         if not steps or not self.step.leaves:
             return 0.0
         self._descend(steps)
-        outcome = assess(self.posterior)
+        outcome = self._assess()
         gain = outcome.gain_over(self.best)
-        self.parameters_settled = not self.widths or gain < SETTLED_GAIN
+        self.parameters_settled = not self.posterior.joint.layout.leaves or gain < SETTLED_GAIN
         if gain > 0 or (outcome.is_good and not self.best.is_good):
             self.best = outcome
             self._remember()
             return max(0.0, 1 - outcome.kl / (outcome.kl + max(gain, 1e-12)))
-        with torch.no_grad():
-            torch._foreach_copy_(self.step.leaves, self.saved)
+        assign(self.step.learned, self.saved)
         self.rate /= 3
         return 0.0
 
@@ -101,7 +114,9 @@ class Training:
         position = torch.arange(steps).to(self.step.rates)
         ramps = torch.minimum((position + 1) / WARM_UP, (steps - position) / (0.6 * steps))
         self.culprit = None
-        for rates in (self.rate * ramps.clamp(max=1)).split(WINDOW):
+        for window, rates in enumerate((self.rate * ramps.clamp(max=1)).split(WINDOW)):
+            if window * WINDOW % STEPS_BETWEEN_REVIEWS == 0:
+                self.loss.objective.review(self.posterior.family, self.target)
             losses = torch.stack([self.step(rate) for rate in rates])
             self.losses += losses.tolist()
             self.bar.set_postfix_str(f"loss {losses.nanmean():.6g}", refresh=False)
@@ -110,17 +125,31 @@ class Training:
                 self.culprit = self._blame()
                 return
 
+    def _assess(self, untrained: bool = False) -> Assessment:
+        refine = self.loss.refinement(self.posterior)
+        weighable = isinstance(self.posterior.family, ExplicitFamily | SemiImplicitFamily)
+        if weighable and refine is None:
+            return weigh(self.truth, untrained)
+        if untrained and (weighed := weigh(self.truth, untrained)).is_excellent:
+            return weighed
+        return drift(self.truth, refine)
+
     def _blame(self) -> str:
+        family = self.posterior.family
         with torch.no_grad():
-            x = self.posterior.family(self.posterior.family.base.sample(4096))[0]
-            points = self.posterior.whitening(x)
+            points = self.posterior.points(family.draw(family.noise(4096)))[0]
         site = self.posterior.joint.blame(points) if points.isfinite().all() else None
         return "the guide" if site is None else f"site '{site}'"
 
     def _begin(self) -> None:
-        particles = self.loss.particles_for(self.posterior.joint, effort=2**self.growths)
-        self.step = Step(self.posterior, self.loss.objective, particles, self.widths)
+        particles = self.loss.particles_for(self.target.joint, effort=2**self.growths)
+        family = self.posterior.family
+        # The head's density is exact, so the objective's estimate need keep up only with the rest.
+        paces: dict[int, Tensor | float] = dict.fromkeys(map(id, family.leaves()), self.loss.pace)
+        paces |= dict.fromkeys(map(id, family.head.parameters()), self.loss.head_pace)
+        paces |= {key: 0.5 * width.clamp(max=1) for key, width in self.widths.items()}
+        self.step = Step(self.target, self.loss.objective, particles, paces)
         self._remember()
 
     def _remember(self) -> None:
-        self.saved = [leaf.detach().clone() for leaf in self.step.leaves]
+        self.saved = [tensor.detach().clone() for tensor in self.step.learned]

@@ -3,37 +3,12 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..checks import require_count
+from .conditioner import Conditioner
 from .layer import Layer
 from .monotone import Affine, Monotone
-
-MAX_DIRECT_INPUTS = 256
-
-
-class Conditioner(nn.Module):
-    """A network with one hidden layer, whose output starts at zero.
-
-    Up to ``MAX_DIRECT_INPUTS`` inputs also feed the output directly, because a log-scale that is
-    linear in another coordinate, a funnel, is the commonest departure from a Gaussian.
-    """
-
-    def __init__(self, inputs: int, outputs: int, hidden_dim: int) -> None:
-        super().__init__()
-        self.direct = inputs <= MAX_DIRECT_INPUTS
-        features = hidden_dim + (inputs if self.direct else 0) + 1
-        # Weights are of order one and the gains do the scaling, so one step size suits any width.
-        self.input_gain, self.output_gain = (inputs + 1) ** -0.5, features**-0.5
-        self.hidden = nn.Parameter(torch.randn(inputs + 1, hidden_dim))
-        self.output = nn.Parameter(torch.zeros(features, outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        one = x.new_ones((*x.shape[:-1], 1))
-        x = torch.cat([x, one], -1)
-        hidden = F.silu(x @ (self.hidden * self.input_gain))
-        return torch.cat([hidden, x if self.direct else one], -1) @ (self.output * self.output_gain)
 
 
 class Coupling(Layer):

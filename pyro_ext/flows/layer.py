@@ -70,6 +70,11 @@ class Chain(Layer):
             total = total + log_det
         return x, total, score
 
+    def prepend(self, layers: Iterable[Layer], like: Tensor) -> None:
+        """Put new layers first, where their input is still close to a standard normal."""
+        for position, layer in enumerate(Chain(layers).to(like).layers):
+            self.layers.insert(position, layer)
+
     def _layers(self) -> list[Layer]:
         return list(self.layers)  # type: ignore[arg-type]
 

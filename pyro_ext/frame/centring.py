@@ -45,30 +45,60 @@ class Centring(nn.Module):
             start += size
 
     def place(self, name: str, prior: Distribution, piece: Tensor) -> tuple[Tensor, Tensor | None]:
+        gaussian = self._gaussian(name, prior, piece)
+        return (piece, None) if gaussian is None else gaussian.place(piece)
+
+    def locate(self, name: str, prior: Distribution, value: Tensor) -> Tensor:
+        gaussian = self._gaussian(name, prior, value)
+        return value if gaussian is None else gaussian.locate(value)
+
+    def _gaussian(
+        self, name: str, prior: Distribution, like: Tensor
+    ) -> _Independent | _Correlated | None:
         moments = location_and_scale(prior) if name in self.spans else None
         if moments is None:
-            return piece, None
-        loc, scale = moments
-        factors = self.factors[:, self.spans[name]].to(piece.dtype)
-        anchor, pull, weight = factors.reshape(3, *piece.shape)
-        if is_correlated(prior):
-            return _place_correlated(loc, scale, piece, pull - weight * (loc - anchor), weight)
+            return None
+        factors = self.factors[:, self.spans[name]].to(like.dtype).reshape(3, *like.shape)
+        return (_Correlated if is_correlated(prior) else _Independent)(*moments, factors)
+
+
+class _Independent:
+    def __init__(self, loc: Tensor, scale: Tensor, factors: Tensor) -> None:
+        anchor, pull, weight = factors
         prior_precision = (compact(scale) ** 2).reciprocal()
         variance = (prior_precision + weight).reciprocal()
-        spread = variance.sqrt()
-        mean = anchor + variance * (prior_precision * (loc - anchor) + pull)
-        return mean + spread * piece, spread.log().sum()
+        self.spread = variance.sqrt()
+        self.mean = anchor + variance * (prior_precision * (loc - anchor) + pull)
+
+    def place(self, piece: Tensor) -> tuple[Tensor, Tensor]:
+        return self.mean + self.spread * piece, self.spread.log().sum()
+
+    def locate(self, value: Tensor) -> Tensor:
+        return (value - self.mean) / self.spread
 
 
-def _place_correlated(
-    loc: Tensor, scale_tril: Tensor, piece: Tensor, pull: Tensor, weight: Tensor
-) -> tuple[Tensor, Tensor]:
-    eye = torch.eye(piece.shape[-1], dtype=piece.dtype, device=piece.device)
-    root = torch.linalg.cholesky_ex(eye + scale_tril.mT @ (weight[..., None] * scale_tril)).L
-    shift = torch.linalg.solve_triangular(root, scale_tril.mT @ pull[..., None], upper=False)
-    standardised = torch.linalg.solve_triangular(root.mT, piece[..., None] + shift, upper=True)
-    log_det = (scale_tril.diagonal(0, -2, -1) / root.diagonal(0, -2, -1)).log().sum()
-    return loc + (scale_tril @ standardised)[..., 0], log_det
+class _Correlated:
+    def __init__(self, loc: Tensor, scale_tril: Tensor, factors: Tensor) -> None:
+        anchor, pull, weight = factors
+        self.loc, self.scale_tril = loc, scale_tril
+        eye = torch.eye(anchor.shape[-1], dtype=anchor.dtype, device=anchor.device)
+        self.root = torch.linalg.cholesky_ex(
+            eye + scale_tril.mT @ (weight[..., None] * scale_tril)
+        ).L
+        pull = scale_tril.mT @ (pull - weight * (loc - anchor))[..., None]
+        self.shift = torch.linalg.solve_triangular(self.root, pull, upper=False)
+
+    def place(self, piece: Tensor) -> tuple[Tensor, Tensor]:
+        white = torch.linalg.solve_triangular(
+            self.root.mT, piece[..., None] + self.shift, upper=True
+        )
+        ratios = self.scale_tril.diagonal(0, -2, -1) / self.root.diagonal(0, -2, -1)
+        return self.loc + (self.scale_tril @ white)[..., 0], ratios.log().sum()
+
+    def locate(self, value: Tensor) -> Tensor:
+        offset = (value - self.loc)[..., None]
+        white = torch.linalg.solve_triangular(self.scale_tril, offset, upper=False)
+        return (self.root.mT @ white - self.shift)[..., 0]
 
 
 def non_centred_start(latent: Latent) -> Tensor:

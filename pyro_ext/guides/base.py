@@ -17,15 +17,17 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
 from ..families.base import Base
-from ..families.explicit import FlowFamily
+from ..families.family import Family
 from ..frame.search import Frame, find_frame
+from ..frame.stand_in import SimulatedDensity
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, seeded
 from .partial import joint_of_part, unblocked
-from .posterior import FlatPosterior, GuideSite, Posterior
+from .posterior import FlatPosterior, FramedPosterior
 from .quantiles import marginal_quantiles
 
+FRAME_SIMULATIONS = 5000
 QUANTILE_DRAWS = 20_000
 QUANTILE_ELEMENTS = 2**25
 
@@ -56,16 +58,23 @@ class FramedGuide(AutoGuide):
         super().__init__(model, create_plates=create_plates)
         self.init_loc_fn, self.init_scale = init_loc_fn, init_scale
 
-    def build_family(self, base: Base) -> FlowFamily:
+    def build_family(self, base: Base) -> Family:
         """A family that starts out as ``base``."""
         raise NotImplementedError
+
+    def sample_points(self, posterior: FramedPosterior) -> tuple[Tensor, Tensor | float]:
+        """Draw points at auxiliary sites. Also returns the log-determinant of the map from those."""
+        return self.sample_auxiliary("latent", FlatPosterior(posterior)), 0.0
+
+    def sample_auxiliary(self, name: str, fn: dist.TorchDistribution) -> Tensor:
+        return pyro.sample(f"_{self._pyro_name}_{name}", fn, infer={"is_auxiliary": True})
 
     def grow(self) -> bool:
         """Add capacity without changing the distribution. Returns whether any was added."""
         return False
 
     @property
-    def posterior(self) -> Posterior:
+    def posterior(self) -> FramedPosterior:
         # Not an ordinary attribute: PyroModule would register it under a name that guides share.
         if "fitted" not in self._modules:
             raise RuntimeError(
@@ -80,9 +89,14 @@ class FramedGuide(AutoGuide):
 
     def set_up(self, joint: LogJoint, learn_parameters: bool = False) -> Frame:
         """Start afresh on ``joint``, leaving the previous posterior to whoever holds it."""
-        frame = find_frame(joint, self.init_scale, learn_parameters)
-        self._modules["fitted"] = Posterior(joint, frame, self.build_family(frame.base))
         layout = joint.layout
+        if layout.unscored:
+            covers_data = not set(layout.unscored) <= layout.latents.keys()
+            joint = joint.replace(stand_in=SimulatedDensity(joint, covers_data, FRAME_SIMULATIONS))
+        frame = find_frame(joint, self.init_scale, learn_parameters)
+        self._modules["fitted"] = FramedPosterior(
+            joint.replace(placement=frame.centring), frame.whitening, self.build_family(frame.base)
+        )
         self._prototype_frames = {
             plate.name: plate._replace(size=layout.batch_sizes.get(plate.name, plate.size))
             for latent in layout.latents.values()
@@ -90,7 +104,7 @@ class FramedGuide(AutoGuide):
         }
         return frame
 
-    def prepare(self, *args: Any, **kwargs: Any) -> Posterior:
+    def prepare(self, *args: Any, **kwargs: Any) -> FramedPosterior:
         """Set up if this is the first call, and show the parameters to Pyro's handlers."""
         if "fitted" not in self._modules:
             self._setup_prototype(*args, **kwargs)
@@ -118,15 +132,15 @@ class FramedGuide(AutoGuide):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample every latent site. Takes the model's arguments."""
         posterior = self.prepare(*args, **kwargs)
-        auxiliary = {"is_auxiliary": True}
-        points = pyro.sample(f"_{self._pyro_name}_latent", GuideSite(posterior), infer=auxiliary)
+        points, points_log_det = self.sample_points(posterior)
         particles = points.shape[:-1]
         values, log_det = posterior.joint.latents(points.reshape(-1, points.shape[-1]))
         if poutine.get_mask() is not False:
             # In a site of its own, out of reach of the masks and scales of the model's plates.
-            log_density = -log_det.reshape(particles)
-            jacobian = dist.Delta(torch.zeros_like(log_density), log_density)
-            pyro.sample(f"_{self._pyro_name}_jacobian", jacobian, infer=auxiliary)
+            log_density = -log_det.reshape(particles) - points_log_det
+            self.sample_auxiliary(
+                "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
+            )
         plates = self._create_plates(*args, **kwargs)
         for name, latent in posterior.joint.layout.latents.items():
             shape = torch.broadcast_shapes(latent.shape, particles + (1,) * latent.event_dim)
@@ -156,7 +170,7 @@ class FramedGuide(AutoGuide):
         latents = posterior.joint.layout.latents
         return {name: marginal_quantiles(draws[name], quantiles) for name in latents}
 
-    def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Posterior:
+    def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FramedPosterior:
         if "fitted" not in self._modules and _accepts(self.model, args, kwargs):
             self._setup_prototype(*args, **kwargs)
         return self.posterior

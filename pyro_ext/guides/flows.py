@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..checks import require_count
 from ..families.base import Base
@@ -27,13 +27,19 @@ from ..flows import (
 )
 from ..joint.program import Model
 from .base import FramedGuide
+from .posterior import FramedPosterior, GuideSite
 
 MAX_GROWTHS = 2
 MAX_SPLINE_DIM = 32
 
 
+def marginal_layers(dim: int) -> list[Layer]:
+    """A skew, tail weight, scale and shift for each coordinate."""
+    return [Elementwise(dim, SinhArcsinh()), ActNorm(dim)]
+
+
 class FlowGuide(FramedGuide):
-    """A stack of one kind of layer, then a skew, tail weight, scale and shift for each coordinate.
+    """A stack of one kind of layer, then ``marginal_layers``.
 
     Args:
         model: A Pyro model.
@@ -59,14 +65,18 @@ class FlowGuide(FramedGuide):
         # With nothing to condition on, a single coordinate gets its shape from a spline.
         stack: list[Layer] = [Elementwise(1, Spline())] if dim == 1 else []
         stack += self._stack(dim, self.num_layers or self.default_layers)
-        return FlowFamily(base, [*stack, Elementwise(dim, SinhArcsinh()), ActNorm(dim)])
+        return FlowFamily(base, [*stack, *marginal_layers(dim)])
 
     def grow(self) -> bool:
         if self.num_layers is not None or self.growths == MAX_GROWTHS:
             return False
         self.growths += 1
-        self.posterior.family.extend(self.extension(self.latent_dim))
+        family = self.posterior.family
+        family.flow.prepend(self.extension(family.dim), family.base.origin)
         return True
+
+    def sample_points(self, posterior: FramedPosterior) -> tuple[Tensor, float]:
+        return self.sample_auxiliary("latent", GuideSite(posterior)), 0.0
 
     def extension(self, dim: int) -> list[Layer]:
         """The layers that one growth adds."""

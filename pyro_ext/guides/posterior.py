@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -10,45 +11,97 @@ from pyro.distributions import TorchDistribution, constraints
 from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor, nn
 
-from ..families.explicit import FlowFamily
-from ..frame.search import Frame
+from ..errors import NoDensityError
+from ..families.explicit import ExplicitFamily
+from ..families.family import Family, value_and_score
+from ..families.semi_implicit import SemiImplicitFamily
+from ..frame.whitening import Whitening
 from ..joint.log_joint import LogJoint
-from ..objectives.path_gradient import path_log_prob
+from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
+from ..joint.program import Program
+from ..objectives.base import path_log_prob
 
 DRAW_CHUNK_ELEMENTS = 2**20
 
+Refinement = Callable[[Tensor], Tensor]
+
 
 class Posterior(nn.Module):
-    """noise -> ``family`` -> x -> ``whitening`` -> point -> ``joint`` -> the model's sites."""
+    """noise -> ``family`` -> x -> ``points`` -> ``joint`` -> the model's sites."""
 
-    def __init__(self, joint: LogJoint, frame: Frame, family: FlowFamily) -> None:
+    def __init__(self, joint: LogJoint, family: Family) -> None:
         super().__init__()
-        self.joint = joint.replace(placement=frame.centring)
-        self.centring, self.whitening, self.family = frame.centring, frame.whitening, family
+        self.joint, self.family = joint, family
 
-    def target(self, x: Tensor) -> Tensor:
-        """The model's log density in whitened coordinates."""
-        return self.joint(self.whitening(x)) + self.whitening.log_det
+    def points(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The log joint's points, and the log-determinant of the map to them."""
+        return x, x.new_zeros(())
 
-    def noise_chunks(
-        self, count: int, generator: torch.Generator | None = None
-    ) -> Iterator[Tensor]:
-        size = max(16, DRAW_CHUNK_ELEMENTS // (self.joint.layout.dim + 64))
+    def leaves(self) -> list[Tensor]:
+        """The tensors that are learned: the family's, then the model's."""
+        shared = set(map(id, self.joint.layout.leaves))
+        own = [leaf for leaf in self.family.leaves() if id(leaf) not in shared]
+        return [*own, *self.joint.layout.leaves]
+
+    def noise_chunks(self, count: int) -> Iterator[Tensor]:
+        size = max(16, DRAW_CHUNK_ELEMENTS // (self.family.dim + 64))
         for start in range(0, count, size):
-            yield self.family.base.sample(min(size, count - start), generator)
+            yield self.family.noise(min(size, count - start))
+
+    def sites(self, x: Tensor) -> dict[str, Tensor]:
+        return self.joint.sites(self.points(x)[0])
 
     @torch.no_grad()
-    def sample(self, count: int) -> dict[str, Tensor]:
+    def sample(self, count: int, refine: Refinement | None = None) -> dict[str, Tensor]:
         """Draws of the latent and deterministic sites, along a new first dimension."""
         draws: dict[str, Tensor] = {}
         start = 0
         for noise in self.noise_chunks(count):
-            for name, values in self.joint.sites(self.whitening(self.family(noise)[0])).items():
+            x = self.family.draw(noise)
+            for name, values in self.sites(x if refine is None else refine(x)).items():
                 if name not in draws:
                     draws[name] = values.new_empty((count, *values.shape[1:]))
                 draws[name][start : start + len(noise)] = values
             start += len(noise)
         return draws
+
+
+class FramedPosterior(Posterior):
+    """The family draws whitened coordinates, and the joint's placement does the centring."""
+
+    def __init__(self, joint: LogJoint, whitening: Whitening, family: Family) -> None:
+        super().__init__(joint, family)
+        self.centring, self.whitening = joint.placement, whitening
+
+    def points(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.whitening(x), self.whitening.log_det
+
+
+@dataclass(frozen=True)
+class Target:
+    """A log joint in the coordinates of a posterior's family, on other data if given a program."""
+
+    posterior: Posterior
+    joint: LogJoint
+    program: Program | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        points, log_det = self.posterior.points(x)
+        if self.program is None:
+            return self.joint(points) + log_det
+        return self.joint.on(self.program, points) + log_det
+
+    @torch.no_grad()
+    def value(self, x: Tensor) -> Tensor:
+        """For any number of rows; NaN where the model's linear algebra fails."""
+        return self.joint.guarded(lambda rows: [self(rows)], x, [x[:, 0]])[0]
+
+    def value_and_score(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """As ``value``, with the gradient."""
+        value, score = self.joint.guarded(
+            lambda rows: [*value_and_score(self, rows)], x, [x[:, 0], x]
+        )
+        return value, score
 
 
 class FlatPosterior(TorchDistribution):
@@ -58,7 +111,7 @@ class FlatPosterior(TorchDistribution):
     support = constraints.real_vector
     has_rsample = True
 
-    def __init__(self, posterior: Posterior, batch_shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, posterior: FramedPosterior, batch_shape: tuple[int, ...] = ()) -> None:
         self.posterior = posterior
         event_shape = posterior.whitening.loc.shape
         super().__init__(torch.Size(batch_shape), event_shape, validate_args=False)
@@ -67,16 +120,20 @@ class FlatPosterior(TorchDistribution):
         return type(self)(self.posterior, batch_shape)
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return self.posterior.whitening(self.posterior.family(self._noise(sample_shape))[0])
+        return self.posterior.whitening(
+            self.posterior.family.draw(self._noise(sample_shape))
+        ).reshape(self.shape(torch.Size(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        whitening = self.posterior.whitening
-        log_prob = self.posterior.family.log_prob(whitening.inverse(value)) - whitening.log_det
+        family, whitening = self.posterior.family, self.posterior.whitening
+        if not isinstance(family, ExplicitFamily):
+            is_mixture = isinstance(family, SemiImplicitFamily)
+            raise NoDensityError(SEMI_IMPLICIT_ADVICE if is_mixture else IMPLICIT_ADVICE)
+        log_prob = family.log_prob(whitening.inverse(value)) - whitening.log_det
         return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
 
     def _noise(self, sample_shape: tuple[int, ...]) -> Tensor:
-        shape = self.shape(torch.Size(sample_shape))
-        return self.posterior.family.base.sample(shape[:-1].numel()).reshape(shape)
+        return self.posterior.family.noise(self.shape(torch.Size(sample_shape))[:-1].numel())
 
 
 class GuideSite(FlatPosterior):
@@ -89,7 +146,9 @@ class GuideSite(FlatPosterior):
     draw: Tensor | None = None
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        family, noise = self.posterior.family, self._noise(sample_shape)
+        family = self.posterior.family
+        assert isinstance(family, ExplicitFamily)
+        noise = self._noise(sample_shape).reshape(self.shape(torch.Size(sample_shape)))
         if torch.is_grad_enabled():
             x, log_prob, score = family.with_score(noise)
             entropy_term = path_log_prob(x, log_prob, score)

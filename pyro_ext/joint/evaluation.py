@@ -25,6 +25,9 @@ class Placement(Protocol):
     def place(self, name: str, prior: Distribution, piece: Tensor) -> tuple[Tensor, Tensor | None]:
         """The value, and the summed log-determinant if there is one."""
 
+    def locate(self, name: str, prior: Distribution, value: Tensor) -> Tensor:
+        """The coordinates that ``place`` turns into ``value``."""
+
 
 class Evaluation(Visitor):
     """Gives each latent its value in ``given``, and gathers values and log densities.
@@ -77,7 +80,7 @@ class Evaluation(Visitor):
             raise changing_site(name)
 
     def _score(self, site: Message, value: Tensor, check_support: bool) -> None:
-        if self.last is None:
+        if self.last is None and site["name"] not in self.layout.unscored:
             log_density = site_log_density(site, value, check_support)
             if log_density is not None:
                 self.log_densities[site["name"]] = log_density

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
-from pyro.distributions import constraints
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -17,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from ..errors import UnsupportedModelError
 from .densities import Message, batch_shape_of_elements, pad_right, site_log_density, site_mask
 from .priors import is_correlated, location_and_scale, typical_range
-from .program import Parameter, Program, Visitor
-from .supports import bijection_onto, elementary_support, innermost
+from .program import Parameter, Program, Visitor, distinct_leaves
+from .supports import bijection_onto, declared_support, elementary_support, innermost
 
 InitFn = Callable[[Message], Tensor | None]
 
@@ -52,6 +50,8 @@ class Layout:
     """The unconstrained elements of a latent whose prior a tensor masks out."""
     idle: dict[str, Tensor] = field(default_factory=dict)
     """Those masked elements that nothing else reads, as with ``obs_mask``."""
+    unscored: list[str] = field(default_factory=list)
+    """Sites that can be sampled but have no density."""
     batch_sizes: dict[str, int] = field(default_factory=dict)
     """The ``subsample_size`` of each plate that has one."""
     minibatched: Collection[str] = ()
@@ -70,9 +70,7 @@ class Layout:
 
     @property
     def leaves(self) -> list[Tensor]:
-        """The distinct tensors that are learned."""
-        leaves = {id(p.leaf): p.leaf for p in self.parameters.values() if p.leaf.requires_grad}
-        return list(leaves.values())
+        return distinct_leaves(self.parameters.values())
 
     def flatten(self, piece: Callable[[Latent], Tensor]) -> Tensor:
         return torch.cat([piece(latent).reshape(-1) for latent in self.latents.values()])
@@ -120,6 +118,9 @@ class _Inspector(Visitor):
                 "The model has no continuous latent site, so there is no posterior to fit. Add a "
                 "pyro.sample statement without obs=, or optimise its parameters with SVI."
             )
+        if self.layout.unscored:  # Centring is learned from densities.
+            for name, latent in self.layout.latents.items():
+                self.layout.latents[name] = replace(latent, moving_prior=None)
         return self.layout
 
     def _run(self, validate: bool) -> None:
@@ -185,20 +186,13 @@ class _Inspector(Visitor):
         self.names.add(site["name"])
         if _support_moves(site["fn"]):
             self.layout.bounded_by_latents.add(site["name"])
-        site_log_density(site, value)
+        try:
+            site_log_density(site, value)
+        except NotImplementedError:
+            self.layout.unscored.append(site["name"])
 
     def _pyro_post_param(self, site: Message) -> None:
-        name, value = site["name"], site["value"]
-        store = pyro.get_param_store()
-        own = site["args"][1] if len(site["args"]) > 1 else None
-        if isinstance(own, torch.nn.Parameter) and site["kwargs"]["constraint"] is constraints.real:
-            # A module computes with its own tensor, whatever the store holds under that name.
-            parameter = Parameter(own, constraints.real)
-        else:
-            constraint = store._constraints.get(name, site["kwargs"]["constraint"])
-            leaf = getattr(value, "_pyro_unconstrained_param", None)
-            parameter = Parameter(value.unconstrained() if leaf is None else leaf, constraint)
-        self.layout.parameters[name] = parameter
+        self.layout.parameters[site["name"]] = Parameter.at(site)
 
     def _bijection(self, site: Message) -> torch.distributions.Transform:
         name, support = site["name"], elementary_support(site["fn"])
@@ -231,8 +225,7 @@ def _support_moves(fn: Any) -> bool:
 
 
 def _check_data(site: Message) -> None:
-    name, value, mask = site["name"], site["value"], site_mask(site)
-    fn: Any = innermost(site["fn"])
+    name, value, fn, mask = site["name"], site["value"], innermost(site["fn"]), site_mask(site)
     if mask is False or isinstance(fn, dist.Unit | dist.Delta):
         return
     if not isinstance(value, Tensor):
@@ -246,8 +239,9 @@ def _check_data(site: Message) -> None:
             f"The data at site '{name}' contain NaN. Drop those rows, or mask them with "
             "poutine.mask or obs_mask."
         )
-    if fn._validate_args and not _support_moves(fn) and (~fn.support.check(value) & mask).any():
+    support = declared_support(fn)
+    if fn._validate_args and not _support_moves(fn) and (~support.check(value) & mask).any():
         raise UnsupportedModelError(
-            f"The data at site '{name}' lie outside the support {fn.support} of "
+            f"The data at site '{name}' lie outside the support {support} of "
             f"{type(fn).__name__}. Correct the data, or choose a distribution that allows them."
         )

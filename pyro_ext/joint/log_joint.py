@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,15 @@ CHUNK_ELEMENTS = {"cpu": 2**21}
 ACCELERATOR_CHUNK_ELEMENTS = 2**26
 
 
+class StandIn(Protocol):
+    """A density over points, learned from simulations, that takes the place of the prior."""
+
+    covers_data: bool
+    """Whether it takes the place of the likelihood too."""
+
+    def __call__(self, points: Tensor) -> Tensor: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class LogJoint:
     """``log p(data, latents)`` with the Jacobian of the map from flat vectors to latents.
@@ -34,6 +43,7 @@ class LogJoint:
     program: Program
     layout: Layout
     placement: Placement | None = None
+    stand_in: StandIn | None = None
     loop_reason: str | None = None
     is_random: bool = False
     """Whether the model draws random numbers of its own."""
@@ -76,6 +86,8 @@ class LogJoint:
             run = self.run(point, nudge)
             return total([*run.log_densities.values(), *run.log_dets.values()], point)
 
+        if self.stand_in is not None:
+            return self.on(self.program, points)
         return self.map(log_joint, *([points] if nudges is None else [points, nudges]))
 
     def run(
@@ -109,23 +121,29 @@ class LogJoint:
 
         Plates that hold no latent keep their ``subsample_size``.
         """
+        if self.stand_in is not None and self.stand_in.covers_data:
+            return self.stand_in(points)
         values, log_det = self.latents(points)
         plates = {frame.name for latent in self.layout.latents.values() for frame in latent.plates}
-        minibatched = self.layout.batch_sizes.keys() - plates
+        is_own = program is self.program
+        minibatched = () if is_own else self.layout.batch_sizes.keys() - plates
+        replaced = () if self.stand_in is None else self.layout.latents
 
         def log_density(given: dict[str, Tensor]) -> Tensor:
             run = Evaluation(self.layout, given, minibatched=minibatched)
-            run.parameters = {}
+            run.parameters = run.parameters if is_own else {}
             program.run(run)
             run.finish()
-            return total(run.log_densities.values(), points)
+            terms = [term for name, term in run.log_densities.items() if name not in replaced]
+            return total(terms, points)
 
-        return self.map(log_density, values, shared_noise=True) + log_det
+        rest = log_det if self.stand_in is None else self.stand_in(points)
+        return self.map(log_density, values, shared_noise=True) + rest
 
     def value(self, points: Tensor) -> Tensor:
         """The log joint without gradients; NaN where the model's linear algebra fails."""
         with torch.no_grad():
-            return self._guarded(lambda chunk: [self(chunk)], points, [points[:, 0]])[0]
+            return self.guarded(lambda chunk: [self(chunk)], points, [points[:, 0]])[0]
 
     def value_and_gradient(
         self, points: Tensor, nudges: Tensor | None = None
@@ -144,7 +162,7 @@ class LogJoint:
 
         rows = points if nudges is None else torch.cat([points, nudges], -1)
         with torch.enable_grad():
-            values, gradients = self._guarded(differentiate, rows, [points[:, 0], points])
+            values, gradients = self.guarded(differentiate, rows, [points[:, 0], points])
         return values, gradients
 
     def blame(self, points: Tensor) -> str | None:
@@ -203,13 +221,15 @@ class LogJoint:
             return list(torch.autograd.grad(self.map(log_density, chunk).sum(), chunk))
 
         with torch.enable_grad():
-            unread = self.layout.split((self._guarded(slopes, points, [points])[0] == 0).all(0))
+            unread = self.layout.split((self.guarded(slopes, points, [points])[0] == 0).all(0))
         idle = {name: unread[name] & hidden for name, hidden in self.layout.masked.items()}
         return {name: elements for name, elements in idle.items() if elements.any()}
 
-    def _guarded(
+    def guarded(
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor, shapes: list[Tensor]
     ) -> list[Tensor]:
+        """Apply a function in chunks. Rows that break linear algebra give NaNs like ``shapes``."""
+
         def attempt(chunk: Tensor) -> list[Tensor]:
             try:
                 return function(chunk)

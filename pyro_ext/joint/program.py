@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +34,24 @@ class Parameter:
 
     leaf: Tensor
     constraint: Any
+
+    @staticmethod
+    def at(site: Message) -> Parameter:
+        """The parameter behind a ``pyro.param`` site that has run."""
+        own, constraint = site["args"][1:2], site["kwargs"]["constraint"]
+        if own and isinstance(own[0], torch.nn.Parameter) and constraint is dist.constraints.real:
+            # A module computes with its own tensor, whatever the store holds under that name.
+            return Parameter(own[0], constraint)
+        leaf = getattr(site["value"], "_pyro_unconstrained_param", None)
+        return Parameter(
+            site["value"].unconstrained() if leaf is None else leaf,
+            pyro.get_param_store()._constraints.get(site["name"], constraint),
+        )
+
+
+def distinct_leaves(parameters: Iterable[Parameter]) -> list[Tensor]:
+    """The tensors that are learned, each once."""
+    return list({id(p.leaf): p.leaf for p in parameters if p.leaf.requires_grad}.values())
 
 
 @dataclass(frozen=True)

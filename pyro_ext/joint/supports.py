@@ -31,13 +31,21 @@ def innermost(fn: Distribution) -> Distribution:
     return list(wrapped(fn))[-1]
 
 
+def declared_support(fn: Distribution) -> Any:
+    """A distribution that is only a sampler may declare none, and then has the whole line."""
+    try:
+        return fn.support or constraints.real
+    except NotImplementedError:
+        return constraints.real
+
+
 def elementary_support(fn: Distribution) -> constraints.Constraint:
     """The support of ``fn``, less the wrappers that only say which dimensions form an event."""
     fn = innermost(fn)
     if isinstance(fn, torch.distributions.VonMises | dist.SineBivariateVonMises):
         # These declare the whole line, on which a periodic density has no finite mass.
         return constraints.interval(-math.pi, math.pi)
-    support: Any = fn.support
+    support = declared_support(fn)
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support

@@ -2,30 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-LogDensity = Callable[[Tensor], Tensor]
-"""From points ``(n, dim)`` to unnormalised log densities ``(n,)``."""
+from ..families.family import Family, LogDensity
+
+STEPS_BETWEEN_REVIEWS = 50
 
 
 class Estimate(NamedTuple):
-    surrogate: Tensor
-    """A scalar whose gradient estimates that of the loss."""
-    losses: Tensor
-    """The loss at each particle, to report."""
-    state: tuple[Tensor, ...]
+    loss: Tensor
+    """A scalar with the value to report, whose gradient estimates that of the objective."""
+    state: Sequence[Tensor] = ()
+    """The next value of each tensor of the objective's ``state``."""
 
 
-class Objective(Protocol):
+class Objective(nn.Module):
     """A pure function of its noise and state, so that a whole step can be traced."""
 
-    def initial_state(self, family: Any) -> tuple[Tensor, ...]: ...
+    def state(self) -> list[Tensor]:
+        return []
 
-    def noise(self, family: Any, particles: int) -> tuple[Tensor, ...]: ...
+    def noise(self, family: Any, particles: int) -> tuple[Tensor, ...]:
+        return (family.noise(particles),)
 
-    def __call__(
-        self, family: Any, target: LogDensity, noise: tuple[Tensor, ...], state: tuple[Tensor, ...]
-    ) -> Estimate: ...
+    def forward(self, family: Any, target: LogDensity, noise: Sequence[Tensor]) -> Estimate:
+        raise NotImplementedError
+
+    def review(self, family: Any, target: LogDensity) -> None:
+        """Bring the state up to date. Called now and then between steps, and never traced."""
+
+
+def path_log_prob(x: Tensor, log_prob: Tensor, score: Tensor) -> Tensor:
+    """``log q(x)`` in value, with a gradient that passes through ``x`` alone."""
+    return log_prob.detach() + (score * (x - x.detach())).sum(-1)
+
+
+def negative_elbo(
+    family: Family, target: LogDensity, core: Tensor, log_prob: Tensor, score: Tensor
+) -> Tensor:
+    """With the path gradient, from estimates of the log density and score of the family's core."""
+    x, log_det, score = family.head.forward_with_score(core.requires_grad_(), score)
+    return (path_log_prob(x, log_prob - log_det, score) - target(x)).mean()
+
+
+@torch.no_grad()
+def assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    if tensors:
+        torch._foreach_copy_(list(tensors), list(values))

@@ -2,36 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from ..families.explicit import FlowFamily
-from .base import Estimate, LogDensity
+from ..families.explicit import ExplicitFamily
+from ..families.family import LogDensity
+from .base import Estimate, Objective, path_log_prob
 
 
-def path_log_prob(x: Tensor, log_prob: Tensor, score: Tensor) -> Tensor:
-    """``log q(x)`` in value, with a gradient that passes through ``x`` alone."""
-    return log_prob.detach() + (score * (x - x.detach())).sum(-1)
-
-
-class PathGradient:
+class PathGradient(Objective):
     """Differentiates ``log q(x) - log p(x)`` through the draw ``x`` only.
 
     The term left out has mean zero, and what remains is zero for every draw once ``q = p``.
     """
 
-    def initial_state(self, family: FlowFamily) -> tuple[Tensor, ...]:
-        return ()
-
-    def noise(self, family: FlowFamily, particles: int) -> tuple[Tensor, ...]:
-        return (family.base.sample(particles),)
-
-    def __call__(
-        self,
-        family: FlowFamily,
-        target: LogDensity,
-        noise: tuple[Tensor, ...],
-        state: tuple[Tensor, ...],
+    def forward(
+        self, family: ExplicitFamily, target: LogDensity, noise: Sequence[Tensor]
     ) -> Estimate:
         x, log_prob, score = family.with_score(*noise)
-        losses = path_log_prob(x, log_prob, score) - target(x)
-        return Estimate(losses.mean(), losses.detach(), state)
+        return Estimate((path_log_prob(x, log_prob, score) - target(x)).mean())

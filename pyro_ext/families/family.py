@@ -1,0 +1,56 @@
+"""What every family can do: turn noise into draws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ..flows import Chain, Layer
+from .base import Base
+
+LogDensity = Callable[[Tensor], Tensor]
+"""From points ``(n, dim)`` to unnormalised log densities ``(n,)``."""
+
+
+class Family(nn.Module):
+    """A distribution over rows of length ``dim``, which starts out as ``base``.
+
+    A draw is ``head(core(noise))``. The head is invertible, so an objective that must estimate the
+    density needs to do so only for the core.
+    """
+
+    is_vectorised = True
+
+    def __init__(self, base: Base, head: Iterable[Layer] = ()) -> None:
+        super().__init__()
+        self.base, self.dim = base, len(base.origin)
+        self.head = Chain(head).to(base.origin)
+
+    def noise(self, count: int) -> Tensor:
+        return self.base.sample(count)
+
+    def core(self, noise: Tensor) -> Tensor:
+        """One differentiable row for each row of ``noise``."""
+        raise NotImplementedError
+
+    def draw(self, noise: Tensor) -> Tensor:
+        return self.head(self.core(noise))[0]
+
+    def untrained(self, noise: Tensor) -> Tensor:
+        """The draws of ``base`` that the same noise gave before training."""
+        return noise
+
+    def leaves(self) -> list[Tensor]:
+        """The tensors that are learned."""
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+
+def value_and_score(log_density: LogDensity, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A log density and its gradient in ``x``, both detached."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        values = log_density(x)
+        (score,) = torch.autograd.grad(values.sum(), x)
+    return values.detach(), score

@@ -1,0 +1,92 @@
+"""How good a posterior with no density is, judged by how far HMC moves its draws."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..guides.posterior import Refinement, Target
+from ..objectives.hmc import HMC
+from .assessment import Assessment, columns, draws_for, moment_error
+
+BURN_IN, ITERATIONS, LEAPFROG_STEPS = 6, 8, 5
+WAVES, MOST_COORDINATES = 128, 64
+
+
+@torch.no_grad()
+def drift(target: Target, refine: Refinement | None = None) -> Assessment:
+    """HMC leaves exact draws as they are, so any change in their distribution is the guide's error.
+
+    The chains start from the draws, so an error that HMC is slow to mend shows only in part.
+    """
+    posterior, count = target.posterior, draws_for(target.joint)
+    # Refined draws cost as much as the chains do, and plain ones next to nothing.
+    count *= 4 if refine is None else 1
+    draws = torch.cat([posterior.family.draw(noise) for noise in posterior.noise_chunks(count)])
+    draws = draws if refine is None else refine(draws)
+    energies = target.value(draws)
+    finite = energies.isfinite()
+    if finite.sum() < 64:
+        return Assessment.hopeless(posterior.family.dim)
+    draws, energies = draws[finite], energies[finite]
+    starts = draws[: min(len(draws), draws_for(target.joint) // 4) // 2 * 2]
+    hmc = HMC(draws, LEAPFROG_STEPS, target_acceptance=0.8)
+    chains = hmc.tune(target.value_and_score, starts, BURN_IN)
+    history = hmc.run(target.value_and_score, chains, hmc.noise(ITERATIONS, len(starts)))[0]
+    # Chain by chain, so that the two halves are independent.
+    moved = torch.stack([chains.x for chains in history], 1).flatten(0, 1)
+    moved_energies = torch.stack([chains.log_density for chains in history], 1).flatten()
+    both = torch.cat([draws, moved])
+    features = _features(both, torch.cat([energies, moved_energies]))
+    excess = torch.cat(
+        [
+            torch.full_like(energies, -1 / len(draws)),
+            torch.full_like(moved_energies, 1 / len(moved)),
+        ]
+    )
+    noise = math.sqrt(1 / len(draws) + 1 / len(moved))
+    return Assessment(
+        dim=posterior.family.dim,
+        elbo=math.nan,
+        elbo_error=math.nan,
+        kl=_divergence(features[: len(draws)], features[len(draws) :]) + _stray_cost(energies),
+        moment_error=moment_error(
+            columns(posterior.sites(both), len(both)), excess.double(), noise
+        ),
+        failures=1 - len(draws) / count,
+        kl_noise=math.sqrt(features.shape[1]) * noise**2,
+    )
+
+
+def _stray_cost(energies: Tensor) -> float:
+    """What draws far below the rest add to the KL. HMC is too slow to bring those back."""
+    low, middle = energies.double().quantile(energies.new_tensor([0.1, 0.5]).double())
+    return float((low - 15 - 5 * (middle - low) - energies).clamp(min=0).mean())
+
+
+def _features(x: Tensor, energies: Tensor) -> Tensor:
+    """Bounded functions of the coordinates, of pairs of them and of the log density."""
+    energies = energies.double().argsort().argsort() / len(energies)
+    z = ((x - x.mean(0)) / x.std(0)).double().clamp(-4, 4)
+    pairs = torch.randint(z.shape[1], (WAVES, 2), device=z.device)
+    frequencies = torch.randn(WAVES, 2).to(z) * torch.logspace(-0.3, 0.7, WAVES).to(z)[:, None]
+    waves = ((z[:, pairs] * frequencies).sum(-1) + 2 * math.pi * torch.rand(WAVES).to(z)).cos()
+    waves[:, ::3] *= 2 * energies[:, None] - 1
+    z = z[:, :: -(-z.shape[1] // MOST_COORDINATES)]
+    harmonics = energies[:, None] * torch.arange(1, 5).to(z) * math.pi
+    return torch.cat([z, z * z, waves, harmonics.cos(), (energies[:, None] + 0.01).log()], 1)
+
+
+def _divergence(ours: Tensor, theirs: Tensor) -> float:
+    """The KL in the best exponential family with these features, to second order.
+
+    The product of the differences in two independent halves has no bias from their noise.
+    """
+    covariance = (ours.mT.cov() + theirs.mT.cov()) / 2
+    covariance += 1e-3 * torch.eye(len(covariance)).to(covariance)
+    first, second = (
+        a.mean(0) - b.mean(0) for a, b in zip(ours.chunk(2), theirs.chunk(2), strict=True)
+    )
+    return max(0.0, float(first @ torch.linalg.solve(covariance, second)) / 2)

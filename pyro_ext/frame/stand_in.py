@@ -1,0 +1,123 @@
+"""A density for a prior or a posterior that can only be simulated."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedModelError
+from ..families.base import standard_log_prob
+from ..joint.forward import simulate
+from ..joint.log_joint import LogJoint
+from ..objectives.critic import RATE, Critic, Network, Task, classification_loss
+
+SIMULATIONS, LOOPED_SIMULATIONS = 200_000, 20_000
+MOST_NUMBERS = 100
+NEAREST_SHARE, FEWEST_KEPT = 0.15, 2000
+BATCH, STEPS_PER_ROUND, MOST_ROUNDS = 512, 100, 40
+
+
+class SimulatedDensity(nn.Module):
+    """A Gaussian fitted to simulations, times a ratio that a classifier learns in ``refine``.
+
+    With ``covers_data`` the Gaussian is a regression of the latents on the simulated data, read at
+    the observed data. Only the simulations nearest to those are kept, which changes no conditional.
+    """
+
+    loc: Tensor
+    root: Tensor
+
+    def __init__(self, joint: LogJoint, covers_data: bool, count: int | None = None) -> None:
+        super().__init__()
+        self.covers_data, self.suits = covers_data, joint.program.is_call
+        points, features = _simulations(joint, covers_data, count)
+        design = torch.cat([torch.ones_like(points[:, :1]), features], 1).double()
+        weights = torch.linalg.pinv(design) @ points.double()
+        residuals = points - design @ weights
+        root = torch.linalg.cholesky(residuals.mT @ residuals / (len(points) - design.shape[1]))
+        self.register_buffer("loc", weights[0].to(points))
+        self.register_buffer("root", root.to(points))
+        self.examples = torch.cat([self._whiten(residuals.to(points)), features], 1)
+        self.width = self.examples.shape[1]
+        self.critic = Critic(self.width, 1, 64, points.device)
+
+    def forward(self, points: Tensor) -> Tensor:
+        white = self._whiten(points - self.loc)
+        at_the_data = nn.functional.pad(white, (0, self.width - len(self.loc)))
+        logit = self.critic.frozen()(at_the_data).squeeze(-1)
+        return standard_log_prob(white) - self.root.diagonal().log().sum() + logit
+
+    def refine(self) -> None:
+        """Train the classifier while it gains on held-out simulations, in ever smaller steps."""
+        held_out, examples = self.examples.tensor_split([len(self.examples) // 8])
+        check, rate = self._task(held_out), RATE
+        for _ in range(MOST_ROUNDS):
+            rows = torch.randint(len(examples), (STEPS_PER_ROUND, BATCH), device=examples.device)
+            gain = self.critic.train_on(
+                [self._task(examples[batch]) for batch in rows], check, rate
+            )
+            rate *= 1.0 if gain > 2e-4 else 0.6
+            if rate < RATE / 30:
+                break
+        del self.examples
+
+    def _task(self, examples: Tensor) -> Task:
+        dim = len(self.loc)
+        contrast = torch.cat([torch.randn_like(examples[:, :dim]), examples[:, dim:]], 1)
+        return partial(_classify, examples, contrast)
+
+    def _whiten(self, offsets: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.root.mT, offsets, upper=True, left=False)
+
+
+def _classify(examples: Tensor, contrast: Tensor, network: Network) -> Tensor:
+    return classification_loss(network, examples, contrast)
+
+
+def _simulations(joint: LogJoint, with_data: bool, count: int | None) -> tuple[Tensor, Tensor]:
+    """Points, and features of their data that are zero at the observed data."""
+    try:
+        trial = simulate(joint, 2, with_data)
+    except RuntimeError:
+        joint = joint.replace(loop_reason="vmap cannot run a sampler of the model")
+        trial = simulate(joint, 2, with_data)
+    numbers = sum(part.shape[1] for part in trial)
+    if numbers > MOST_NUMBERS:
+        raise UnsupportedModelError(
+            f"A simulation of this model has {numbers} latent and observed numbers, and this "
+            f"contrast handles at most {MOST_NUMBERS}. Observe summary statistics, or, if every "
+            "site has a density, use DensityRatioELBO(contrast='adaptive')."
+        )
+    count = count or (LOOPED_SIMULATIONS if joint.loop_reason else SIMULATIONS)
+    points, gaps = simulate(joint, count, with_data)
+    finite = points.isfinite().all(1) & ~gaps.isnan().any(1)
+    if finite.sum() < 0.5 * count:
+        raise UnsupportedModelError(
+            "Most simulations of this model are not finite. Narrow its priors, or, if every site "
+            "has a density, use DensityRatioELBO(contrast='adaptive')."
+        )
+    points, gaps = points[finite], gaps[finite]
+    if not gaps.numel():
+        return points, gaps
+    if ((gaps > 0).all(0) | (gaps < 0).all(0)).any():
+        raise UnsupportedModelError(
+            f"An observed value lies beyond all {count} simulations of it, so they say nothing of "
+            "its posterior. Check the priors and the simulator against the data."
+        )
+    features = _normal_scores(gaps)
+    kept = min(len(points), max(FEWEST_KEPT, math.ceil(NEAREST_SHARE * len(points))))
+    nearest = features.norm(dim=1).topk(kept, largest=False).indices.sort().values
+    features = features[nearest]
+    return points[nearest], features / features.square().mean(0).sqrt().clamp(min=1e-6)
+
+
+def _normal_scores(gaps: Tensor) -> Tensor:
+    """Each column by its ranks, so that neither its units nor its tails matter."""
+    columns = nn.functional.pad(gaps.mT, (1, 0)).contiguous()
+    ordered = columns.sort(1).values
+    ranks = sum(torch.searchsorted(ordered, columns, side=side) for side in ("left", "right"))
+    scores = torch.special.ndtri(ranks / (2 * columns.shape[1])).to(gaps)
+    return (scores[:, 1:] - scores[:, :1]).mT

@@ -1,0 +1,188 @@
+"""Hand-written guides, Pyro's autoguides and lists of guides, seen as families."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import NoDensityError, UnsupportedModelError
+from ..families.base import Base
+from ..families.explicit import ExplicitFamily
+from ..families.family import Family
+from ..families.semi_implicit import SemiImplicitFamily
+from ..joint.forward import locate
+from ..joint.log_joint import LogJoint, first_line
+from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
+from ..joint.program import Model, Program, distinct_leaves
+from .guide_run import FirstRun, GuideRun
+from .posterior import Posterior
+
+
+class WrittenGuide:
+    """A guide with its model, both of which run under one ``vmap`` or else row by row."""
+
+    def __init__(self, joint: LogJoint, guide: Model) -> None:
+        self.joint, self.guide = joint, guide
+        self.like = torch.zeros_like(joint.layout.flatten(lambda latent: latent.initial))
+        first = FirstRun(joint.layout, self.like)
+        self._program().run(first, validate=True)
+        first.latents()
+        self.parameters = first.found
+        self.mixing_dim = sum(noise.numel() for noise in first.noises.values())
+
+    def run(self, row: Tensor, *given: Tensor | None, scored: bool = True) -> GuideRun:
+        run = GuideRun(self.joint.layout, self.parameters, row, *given, scored=scored)  # type: ignore[misc, arg-type]
+        self._program().run(run)
+        return run
+
+    def map(self, function: Callable[..., Any], *batches: Tensor) -> Any:
+        return self.joint.map(function, *batches)
+
+    def require_conditional_density(self) -> None:
+        """Refuse unless the mixing noise and the random sites tell the whole story of a draw."""
+        mixing = torch.randn(2, self.mixing_dim).to(self.like)
+        first = self.run(self.like, mixing[0])
+        if not first.pieces:
+            raise NoDensityError(IMPLICIT_ADVICE)
+        y = first.coordinates()
+        same, other = (self.run(self.like, noise, y) for noise in mixing)
+        for name, value in same.latents().items():
+            if not torch.equal(value, other.latents()[name]):
+                raise NoDensityError(
+                    f"Guide site '{name}' is computed from noise. {IMPLICIT_ADVICE}"
+                )
+        if len(y) < len(self.like):
+            raise UnsupportedModelError(
+                f"The guide draws {len(y)} numbers for {len(self.like)} latent ones, so some are "
+                "point estimates, which this loss cannot train. Use Trace_ELBO."
+            )
+        if (
+            len(y) > len(self.like)
+            or same.log_prob() != self.run(self.like, mixing[0], y).log_prob()
+        ):
+            raise UnsupportedModelError(
+                "The guide draws noise beyond the model's latents, at its sites "
+                f"{list(first.pieces)} or outside any site. Draw it with pyro_ext.mixing_noise, and "
+                "train with SemiImplicitELBO()."
+            )
+
+    def _program(self) -> Program:
+        return Program(self.guide, self.joint.program.args, self.joint.program.kwargs)
+
+
+class _Written(Family):
+    """Its draws come from the guide's own sites. Rows of noise only say how many to make."""
+
+    guide: WrittenGuide
+
+    @property
+    def is_vectorised(self) -> bool:  # type: ignore[override]
+        return self.guide.joint.loop_reason is None
+
+    def leaves(self) -> list[Tensor]:
+        return distinct_leaves(self.guide.parameters.values())
+
+
+class WrittenSampler(_Written):
+    """Any guide. Its draws are points of the model's log joint."""
+
+    def __init__(self, guide: WrittenGuide) -> None:
+        super().__init__(Base(guide.like))
+        self.guide = guide
+
+    def core(self, noise: Tensor) -> Tensor:
+        values = self.guide.map(lambda row: self.guide.run(row, scored=False).latents(), noise)
+        return locate(self.guide.joint, values)[0]
+
+
+class WrittenExplicit(_Written, ExplicitFamily):
+    """A guide with a density. Its draws are the coordinates of its random sites."""
+
+    def __init__(self, guide: WrittenGuide) -> None:
+        if guide.mixing_dim:
+            raise NoDensityError(SEMI_IMPLICIT_ADVICE)
+        guide.require_conditional_density()
+        super().__init__(Base(guide.like))
+        self.guide = guide
+
+    def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        def sample(row: Tensor) -> tuple[Tensor, Tensor]:
+            run = self.guide.run(row)
+            return run.coordinates(), run.log_prob()
+
+        return self.guide.map(sample, noise)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self.guide.map(lambda y: self.guide.run(y, None, y).log_prob(), x)
+
+
+class WrittenSemiImplicit(_Written, SemiImplicitFamily):
+    """A guide with mixing noise. Its draws are the coordinates of its other random sites."""
+
+    def __init__(self, guide: WrittenGuide) -> None:
+        guide.require_conditional_density()
+        if not guide.mixing_dim:
+            raise UnsupportedModelError(
+                "This loss needs a guide with mixing noise: AutoSemiImplicit, or one that calls "
+                "pyro_ext.mixing_noise. Train a guide that has a density with PathGradientELBO()."
+            )
+        super().__init__(Base(guide.like), guide.mixing_dim)
+        self.guide = guide
+
+    def noise(self, count: int) -> Tensor:
+        return self.base.normal(count, self.mixing_dim)
+
+    def core(self, noise: Tensor) -> Tensor:
+        return self.guide.map(lambda mixing: self.guide.run(mixing, mixing).coordinates(), noise)
+
+    def log_conditional(self, y: Tensor, mixing: Tensor) -> Tensor:
+        return self.guide.map(self._log_prob, y, mixing)
+
+    def log_conditionals(self, y: Tensor, mixing: Tensor) -> Tensor:
+        return self.guide.map(
+            lambda row: self.guide.map(lambda e: self._log_prob(row, e), mixing), y
+        )
+
+    def _log_prob(self, y: Tensor, mixing: Tensor) -> Tensor:
+        return self.guide.run(y, mixing, y).log_prob()
+
+
+FAMILIES: dict[type[Family], Callable[[WrittenGuide], Family]] = {
+    Family: WrittenSampler,
+    ExplicitFamily: WrittenExplicit,
+    SemiImplicitFamily: WrittenSemiImplicit,
+}
+
+
+class WrittenPosterior(Posterior):
+    """``guide`` as a family of the given kind. It has no frame, and starts where the guide does."""
+
+    def __init__(self, joint: LogJoint, guide: Model, kind: type[Family]) -> None:
+        written = WrittenGuide(joint, guide)
+        super().__init__(joint, FAMILIES[kind](written))
+        self.written = written
+        try:
+            self.points(self.family.draw(self.family.noise(2)))
+        except RuntimeError as failure:
+            reason = f"vmap cannot run the guide: {first_line(failure)}"
+            self.joint = written.joint = joint.replace(loop_reason=reason)
+
+    def give(self, program: Program) -> None:
+        """Run the model and the guide on this program's arguments from now on."""
+        self.joint = self.written.joint = self.joint.replace(program=program)
+
+    def points(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(self.family, WrittenSampler):
+            return super().points(x)
+        mixing = x.new_zeros(self.written.mixing_dim)
+
+        def latents(y: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+            run = self.written.run(y, mixing, y)
+            return run.latents(), run.log_det()
+
+        values, log_det = self.written.map(latents, x)
+        points, points_log_det = locate(self.joint, values)
+        return points, log_det + points_log_det

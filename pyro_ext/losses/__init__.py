@@ -1,0 +1,1 @@
+"""Objectives as Pyro ELBOs, for ``pyro.infer.SVI`` and for ``fit``."""

@@ -1,0 +1,189 @@
+"""What makes an objective a Pyro loss."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import pyro
+import torch
+from pyro.infer import ELBO
+from torch import Tensor, nn
+
+from ..checks import require_count
+from ..errors import UnsupportedModelError
+from ..families.explicit import ExplicitFamily
+from ..families.family import Family
+from ..families.semi_implicit import SemiImplicitFamily
+from ..guides.base import FramedGuide
+from ..guides.posterior import Posterior, Refinement, Target
+from ..guides.written import WrittenPosterior
+from ..joint.log_joint import LogJoint
+from ..joint.program import Model, Program
+from ..objectives.base import STEPS_BETWEEN_REVIEWS, Objective, assign
+
+FEWEST_PARTICLES, LOOPED_PARTICLES = 16, 8
+# Past this many numbers in a step's draws, more particles are no longer nearly free.
+CHEAP_DRAW_ELEMENTS = 4096
+
+
+class Loss(ELBO, nn.Module):
+    """A loss that owns its objective's state, such as a critic, for one posterior at a time.
+
+    That state is a submodule, so ``to``, ``state_dict`` and ``parameters`` see it. Only calls that
+    record gradients advance it.
+    """
+
+    is_bound: ClassVar[bool]
+    """Whether minus the value is, on average, a lower bound on the log evidence."""
+    needs: ClassVar[type[Family]]
+    default_guide: ClassVar[type[FramedGuide]]
+    usual_particles = 128
+    pace, head_pace = 1.0, 0.7
+    """The step sizes that ``fit`` takes in a family's core and head, as shares of a flow's."""
+    rounds = 6
+    """The most rounds that ``fit`` trains for."""
+
+    objective: Objective
+
+    def __init__(self, num_particles: int | None = None, **options: Any) -> None:
+        if num_particles is not None:
+            require_count("num_particles", num_particles)
+        nn.Module.__init__(self)
+        ELBO.__init__(self, num_particles or 1, **options)
+        self.chosen_particles, self.steps = num_particles, 0
+        self.loaded: dict[str, Tensor] = {}
+        self.bound: tuple[Posterior, ...] = ()  # In a tuple, so that it is no submodule.
+
+    def build_objective(self, posterior: Posterior) -> Objective:
+        raise NotImplementedError
+
+    def check_model(self, joint: LogJoint) -> None:
+        for name in joint.layout.unscored:
+            contrast = (
+                "prior" if set(joint.layout.unscored) <= joint.layout.latents.keys() else "joint"
+            )
+            raise UnsupportedModelError(
+                f"Site '{name}' of the model has no density, which {type(self).__name__} needs. "
+                f"Use DensityRatioELBO(contrast='{contrast}')."
+            )
+
+    def joint_for(self, posterior: Posterior) -> LogJoint:
+        """The log joint that the objective trains on."""
+        return posterior.joint
+
+    def refinement(self, posterior: Posterior) -> Refinement | None:
+        """What turns the family's draws into the fitted approximation's, if they differ."""
+        return None
+
+    def particles_for(self, joint: LogJoint, effort: int = 1) -> int:
+        """``effort`` raises the default for a cheap model, on which particles cost little."""
+        if self.chosen_particles is not None:
+            return self.chosen_particles
+        if joint.loop_reason is not None:
+            return LOOPED_PARTICLES
+        cheap = max(self.usual_particles, CHEAP_DRAW_ELEMENTS // joint.layout.dim)
+        wanted = min(self.usual_particles * effort, cheap, joint.chunk_size // 4)
+        return max(wanted, min(FEWEST_PARTICLES, 4 * joint.chunk_size))
+
+    def bind(self, posterior: Posterior) -> None:
+        """Build the objective, unless it is already this posterior's."""
+        if self.bound and self.bound[0] is posterior:
+            return
+        if not isinstance(posterior.family, self.needs):
+            raise TypeError(
+                f"{type(self).__name__} cannot train this guide, as it needs one such as "
+                f"{self.default_guide.__name__}. Use {_suitable_losses(posterior.family)}."
+            )
+        self.check_model(posterior.joint)
+        with torch.no_grad():
+            self.objective = self.build_objective(posterior)
+        self.bound, self.steps = (posterior,), 0
+        if self.loaded:
+            self.load_state_dict(self.loaded)
+            self.loaded = {}
+
+    def posterior_of(self, program: Program, guide: Any) -> Posterior:
+        """The bound posterior of ``guide``, set up if need be, with its parameters shown to Pyro."""
+        if is_whole(guide, program):
+            posterior: Posterior = guide.posterior
+        else:
+            posterior = self._written(program, guide)
+        self.bind(posterior)
+        for name in posterior.joint.layout.parameters:
+            pyro.param(name)  # SVI steps only the parameters that it sees, and ours run hidden.
+        return posterior
+
+    def target_of(self, program: Program, posterior: Posterior) -> Target:
+        joint = self.joint_for(posterior)
+        layout = joint.layout
+        is_unchanged = joint.program.is_call(program) and not (
+            layout.batch_sizes or layout.parameters
+        )
+        return Target(
+            posterior, joint, None if is_unchanged or joint.program is program else program
+        )
+
+    def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+        program, training = Program(model, args, kwargs), torch.is_grad_enabled()
+        posterior = self.posterior_of(program, guide)
+        family, target = posterior.family, self.target_of(program, posterior)
+        if training and self.steps % STEPS_BETWEEN_REVIEWS == 0:
+            self.objective.review(family, target)
+        noise = self.objective.noise(family, self.particles_for(target.joint))
+        with torch.enable_grad():
+            estimate = self.objective(family, target, noise)
+        if not training:
+            return estimate.loss.detach()
+        assign(self.objective.state(), estimate.state)
+        self.steps += 1
+        return estimate.loss
+
+    def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
+        with torch.no_grad():
+            return float(self.differentiable_loss(model, guide, *args, **kwargs))
+
+    def loss_and_grads(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
+        loss = self.differentiable_loss(model, guide, *args, **kwargs)
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            loss.backward(retain_graph=self.retain_graph)
+        return float(pyro.infer.util.torch_item(loss))
+
+    def _written(self, program: Program, guide: Any) -> WrittenPosterior:
+        posterior = self.bound[0] if self.bound else None
+        if not (
+            isinstance(posterior, WrittenPosterior)
+            and posterior.written.guide == guide
+            and posterior.joint.program.model == program.model
+        ):
+            posterior = WrittenPosterior(LogJoint.of(program), guide, self.needs)
+        posterior.give(program)
+        for name in posterior.written.parameters:
+            pyro.param(name)
+        return posterior
+
+    def _get_trace(self, model: Model, guide: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not work from Pyro's traces.")
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        if self.bound:
+            return super()._load_from_state_dict(state, prefix, *rest)
+        # The objective is built on the first call, so its state waits until then.
+        self.loaded = {
+            key.removeprefix(prefix): state[key].clone() for key in state if key.startswith(prefix)
+        }
+
+
+def is_whole(guide: Any, program: Program) -> bool:
+    """Whether this is one of our guides, alone on the whole model. If ours, it is prepared."""
+    if not isinstance(guide, FramedGuide):
+        return False
+    posterior = guide.prepare(*program.args, **program.kwargs)
+    return guide.create_plates is None and not posterior.joint.program.fixed
+
+
+def _suitable_losses(family: Family) -> str:
+    if isinstance(family, ExplicitFamily):
+        return "PathGradientELBO() or VariationalContrastiveDivergence()"
+    if isinstance(family, SemiImplicitFamily):
+        return "SemiImplicitELBO() or UnbiasedImplicitELBO()"
+    return "DensityRatioELBO() or DenoisingELBO()"

@@ -1,0 +1,96 @@
+"""Losses for guides that have a density."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from pyro.infer import Trace_ELBO
+from torch import Tensor
+
+from ..checks import require_count
+from ..families.explicit import ExplicitFamily
+from ..guides.flows import AutoFlow
+from ..guides.posterior import Posterior, Refinement, Target
+from ..joint.program import Model, Program
+from ..objectives.contrastive_divergence import ContrastiveDivergence
+from ..objectives.hmc import HMC
+from ..objectives.path_gradient import PathGradient
+from .base import Loss, is_whole
+
+TUNING_ITERATIONS, TUNING_CHAINS = 12, 16
+
+
+class PathGradientELBO(Loss):
+    """The negative ELBO, with a gradient whose noise vanishes as the guide becomes exact.
+
+    Particles run under ``torch.vmap``, so the model need not broadcast. In ``SVI`` with any guide
+    but one of this package's on the whole model, such as an ``AutoGuideList``, this is
+    ``Trace_ELBO``.
+
+    Args:
+        num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
+        **options: Passed to ``Trace_ELBO``.
+    """
+
+    is_bound, needs, default_guide = True, ExplicitFamily, AutoFlow
+
+    def __init__(self, num_particles: int | None = None, **options: Any) -> None:
+        super().__init__(num_particles, **options)
+        self.stock = Trace_ELBO(num_particles or 1, **options)
+
+    def build_objective(self, posterior: Posterior) -> PathGradient:
+        return PathGradient()
+
+    def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if is_whole(guide, Program(model, args, kwargs)):
+            return super().differentiable_loss(model, guide, *args, **kwargs)
+        return self.stock.differentiable_loss(model, guide, *args, **kwargs)
+
+
+class VariationalContrastiveDivergence(Loss):
+    """Ruiz and Titsias's (2019) divergence between a guide and itself after some steps of HMC.
+
+    The fitted approximation is the guide followed by those steps. The value is no bound: it is
+    zero when the guide is exact. The model's parameters ascend the log joint at the refined draws.
+
+    Args:
+        num_particles: Chains for each step. By default up to 64, and fewer for a costly model.
+        hmc_iterations: Iterations that follow the guide.
+        leapfrog_steps: Gradients of the model for each of those.
+    """
+
+    is_bound, needs, default_guide = False, ExplicitFamily, AutoFlow
+    usual_particles, pace, rounds = 64, 0.25, 4
+
+    def __init__(
+        self, num_particles: int | None = None, *, hmc_iterations: int = 4, leapfrog_steps: int = 4
+    ) -> None:
+        require_count("hmc_iterations", hmc_iterations)
+        require_count("leapfrog_steps", leapfrog_steps)
+        super().__init__(num_particles)
+        self.hmc_iterations, self.leapfrog_steps = hmc_iterations, leapfrog_steps
+
+    @property
+    def acceptance(self) -> float:
+        """The mean acceptance probability in the latest step. It is adapted towards 0.8."""
+        return float(self.objective.hmc.acceptance)
+
+    def build_objective(self, posterior: Posterior) -> ContrastiveDivergence:
+        family, target = posterior.family, Target(posterior, posterior.joint)
+        draws = family.draw(family.noise(4 * TUNING_CHAINS))
+        hmc = HMC(draws, self.leapfrog_steps, target_acceptance=0.8)
+        hmc.tune(target.value_and_score, draws[:TUNING_CHAINS], TUNING_ITERATIONS)
+        return ContrastiveDivergence(hmc, self.hmc_iterations, bool(posterior.joint.layout.leaves))
+
+    def refinement(self, posterior: Posterior) -> Refinement:
+        return partial(self.objective.refine, Target(posterior, posterior.joint).value_and_score)
+
+    @torch.no_grad()
+    def sample(self, n: int) -> dict[str, Tensor]:
+        """``n`` refined draws of each site, from the guide that this loss last trained."""
+        require_count("n", n)
+        if not self.bound:
+            raise RuntimeError("This loss has no guide to sample yet. Take a step of SVI first.")
+        return self.bound[0].sample(n, self.refinement(self.bound[0]))

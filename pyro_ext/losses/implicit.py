@@ -1,0 +1,166 @@
+"""Losses that need only draws from the guide, and learn the rest with a critic."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..checks import require_count
+from ..errors import UnsupportedModelError
+from ..families.family import Family
+from ..frame.stand_in import SimulatedDensity
+from ..guides.implicit import AutoImplicit
+from ..guides.posterior import Posterior, Target
+from ..joint.forward import simulate
+from ..joint.log_joint import LogJoint
+from ..joint.program import Program, seeded
+from ..objectives.base import Objective, assign
+from ..objectives.critic import Critic
+from ..objectives.denoising import Denoising
+from ..objectives.density_ratio import DensityRatio
+from .base import Loss
+
+CONTRASTS = ("adaptive", "prior", "joint")
+LOOPED_BATCH = 32
+
+
+class CriticLoss(Loss):
+    """A loss whose critic takes ``critic_steps`` steps for each of the guide's, or more if it lags."""
+
+    is_bound, needs, default_guide = False, Family, AutoImplicit
+    pace, rounds = 0.1, 5
+    batch_size: int
+
+    def __init__(self, num_particles: int | None, critic_steps: int, hidden_dim: int) -> None:
+        require_count("critic_steps", critic_steps)
+        require_count("hidden_dim", hidden_dim)
+        super().__init__(num_particles)
+        self.critic_steps, self.hidden_dim = critic_steps, hidden_dim
+
+    def new_critic(self, family: Family, outputs: int) -> tuple[Critic, int, int]:
+        """The critic, its steps and the size of its batches."""
+        critic = Critic(family.dim, outputs, self.hidden_dim, family.base.origin.device)
+        batch_size = self.batch_size if family.is_vectorised else LOOPED_BATCH
+        return critic, self.critic_steps, batch_size
+
+
+class DensityRatioELBO(CriticLoss):
+    """The negative ELBO, with the densities that are missing estimated by classifiers.
+
+    The value is no bound. Under the joint contrast it estimates the KL to the posterior.
+
+    Args:
+        num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
+        contrast: ``"adaptive"`` needs only the guide to lack a density. With ``"prior"`` the
+            model's prior need only be sampled, and with ``"joint"`` its likelihood too.
+        critic_steps: Steps of the critic for each step of the guide.
+        hidden_dim: The units in each of the critic's two hidden layers.
+        num_simulations: Runs of the model for the last two contrasts. By default 200,000, or
+            20,000 if ``vmap`` cannot run it.
+    """
+
+    batch_size = 256
+
+    def __init__(
+        self,
+        num_particles: int | None = None,
+        *,
+        contrast: Literal["adaptive", "prior", "joint"] = "adaptive",
+        critic_steps: int = 2,
+        hidden_dim: int = 48,
+        num_simulations: int | None = None,
+    ) -> None:
+        if contrast not in CONTRASTS:
+            raise ValueError(f"contrast must be one of {CONTRASTS}, not {contrast!r}.")
+        if num_simulations is not None:
+            require_count("num_simulations", num_simulations, minimum=1000)
+        super().__init__(num_particles, critic_steps, hidden_dim)
+        self.contrast, self.num_simulations = contrast, num_simulations
+
+    def check_model(self, joint: LogJoint) -> None:
+        layout = joint.layout
+        lacks_likelihood = not set(layout.unscored) <= layout.latents.keys()
+        if self.contrast == "adaptive" or (self.contrast == "prior" and lacks_likelihood):
+            return super().check_model(joint)
+        for name, parameter in layout.parameters.items():
+            leaf = parameter.leaf
+            if leaf.requires_grad and (self.contrast == "joint" or _moves_prior(joint, leaf)):
+                raise UnsupportedModelError(
+                    f"The {self.contrast} contrast gives no gradient for the model's parameter "
+                    f"'{name}'. Fix its value, make it a latent, or use contrast='adaptive'."
+                )
+
+    def build_objective(self, posterior: Posterior) -> Objective:
+        objective = DensityRatio(*self.new_critic(posterior.family, 1))
+        if self.contrast != "adaptive":
+            covers_data = self.contrast == "joint"
+            objective.stand_in = SimulatedDensity(
+                posterior.joint, covers_data, self.num_simulations
+            )
+            objective.stand_in.refine()
+        return objective
+
+    def joint_for(self, posterior: Posterior) -> LogJoint:
+        if self.contrast == "adaptive":
+            return posterior.joint
+        joint = posterior.joint.replace(stand_in=self.objective.stand_in)
+        return (
+            joint.replace(loop_reason=None)
+            if self.contrast == "joint" and posterior.family.is_vectorised
+            else joint
+        )
+
+    def target_of(self, program: Program, posterior: Posterior) -> Target:
+        if self.contrast == "joint" and not self.objective.stand_in.suits(program):
+            raise ValueError(
+                "The joint contrast has learned the posterior for other arguments of the model. "
+                "Pass the same objects on each step, and build a new guide and loss for new data."
+            )
+        return super().target_of(program, posterior)
+
+
+class DenoisingELBO(CriticLoss):
+    """The gradient of the negative ELBO, with the guide's score from a denoiser (Huszar 2017).
+
+    The value is no bound: it has a Gaussian's entropy in place of the guide's.
+
+    Args:
+        num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
+        noise_scale: The noise that the denoiser removes, in standard deviations of the guide.
+        critic_steps: Steps of the denoiser for each step of the guide.
+        hidden_dim: The units in each of the denoiser's two hidden layers.
+    """
+
+    batch_size = 128
+
+    def __init__(
+        self,
+        num_particles: int | None = None,
+        *,
+        noise_scale: float = 0.03,
+        critic_steps: int = 2,
+        hidden_dim: int = 48,
+    ) -> None:
+        if not 0 < noise_scale < math.inf:
+            raise ValueError(f"noise_scale must be a positive number, not {noise_scale!r}.")
+        super().__init__(num_particles, critic_steps, hidden_dim)
+        self.noise_scale = noise_scale
+
+    def build_objective(self, posterior: Posterior) -> Objective:
+        return Denoising(*self.new_critic(posterior.family, posterior.family.dim), self.noise_scale)
+
+
+def _moves_prior(joint: LogJoint, leaf: Tensor) -> bool:
+    """Whether the prior's draws for a fixed seed change with ``leaf``."""
+    joint, original, draws = joint.replace(loop_reason="a few draws"), leaf.detach().clone(), []
+    try:
+        for value in (original, original + 0.01 * torch.randn_like(original)):
+            assign([leaf], [value])
+            with seeded(0):
+                draws.append(simulate(joint.replace(placement=None), 8, with_data=False)[0])
+    finally:
+        assign([leaf], [original])
+    return not torch.equal(*draws)

@@ -1,0 +1,119 @@
+"""Losses for semi-implicit guides."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checks import require_count
+from ..families.semi_implicit import SemiImplicitFamily
+from ..guides.implicit import AutoSemiImplicit
+from ..guides.posterior import Posterior
+from ..joint.program import Model, Program
+from ..objectives.base import Objective
+from ..objectives.hmc import HMC
+from ..objectives.semi_implicit import SemiImplicitBound
+from ..objectives.unbiased_implicit import UnbiasedImplicit
+from .base import Loss
+
+
+class Bounds(NamedTuple):
+    """Monte Carlo estimates, which bound on average."""
+
+    lower: float
+    """At most the ELBO."""
+    upper: float
+    """At least the ELBO. It is no bound on the evidence."""
+    log_evidence: float
+    """At most the log evidence, and closer to it than ``lower``."""
+
+
+class SemiImplicitELBO(Loss):
+    """Yin and Zhou's (2018) lower bound on the ELBO, which tightens with more mixing samples.
+
+    Args:
+        num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
+        num_mixing_samples: Further draws of the mixing noise, shared by the particles.
+    """
+
+    is_bound, needs, default_guide = True, SemiImplicitFamily, AutoSemiImplicit
+    pace, rounds = 0.5, 5
+
+    def __init__(self, num_particles: int | None = None, *, num_mixing_samples: int = 256) -> None:
+        require_count("num_mixing_samples", num_mixing_samples)
+        super().__init__(num_particles)
+        self.num_mixing_samples = num_mixing_samples
+
+    def build_objective(self, posterior: Posterior) -> Objective:
+        return SemiImplicitBound(posterior.family.affordable(self.num_mixing_samples))
+
+    @torch.no_grad()
+    def bounds(
+        self,
+        model: Model,
+        guide: Any,
+        *args: Any,
+        model_kwargs: dict[str, Any] | None = None,
+        num_draws: int = 10_000,
+        num_mixing_samples: int | None = None,
+    ) -> Bounds:
+        """Bounds on both sides of the guide's ELBO, and one below the log evidence."""
+        require_count("num_draws", num_draws)
+        if num_mixing_samples is not None:
+            require_count("num_mixing_samples", num_mixing_samples)
+        program = Program(model, args, model_kwargs or {})
+        posterior = self.posterior_of(program, guide)
+        target, ratios = self.target_of(program, posterior), []
+        # Fresh mixing samples for every thousand draws, so that their shared error averages out.
+        for start in range(0, num_draws, 1000):
+            noise = posterior.family.noise(min(1000, num_draws - start))
+            x, *log_probs = posterior.family.sandwich(noise, num_mixing_samples)
+            ratios.append(target.value(x).double() - torch.stack(log_probs))
+        lower, upper = torch.cat(ratios, 1)
+        log_evidence = lower.logsumexp(0) - math.log(num_draws)
+        return Bounds(float(lower.mean()), float(upper.mean()), float(log_evidence))
+
+
+class UnbiasedImplicitELBO(SemiImplicitELBO):
+    """Titsias and Ruiz's (2019) gradient of the ELBO itself, by HMC on the mixing noise.
+
+    The value that it reports is the bound of ``SemiImplicitELBO``.
+
+    Args:
+        num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
+        num_mixing_samples: Draws of the mixing noise for that bound and for the chains' starts.
+        burn_in: Iterations of HMC to discard.
+        num_hmc_samples: Iterations to average over.
+        leapfrog_steps: Gradients for each iteration.
+    """
+
+    pace, rounds = 0.4, 4
+
+    def __init__(
+        self,
+        num_particles: int | None = None,
+        *,
+        num_mixing_samples: int = 128,
+        burn_in: int = 1,
+        num_hmc_samples: int = 2,
+        leapfrog_steps: int = 4,
+    ) -> None:
+        require_count("burn_in", burn_in, minimum=0)
+        require_count("num_hmc_samples", num_hmc_samples)
+        require_count("leapfrog_steps", leapfrog_steps)
+        super().__init__(num_particles, num_mixing_samples=num_mixing_samples)
+        self.burn_in, self.num_hmc_samples = burn_in, num_hmc_samples
+        self.leapfrog_steps = leapfrog_steps
+
+    @property
+    def acceptance(self) -> float:
+        """The mean acceptance probability in the latest step. It is adapted towards 0.9."""
+        return float(self.objective.hmc.acceptance)
+
+    def build_objective(self, posterior: Posterior) -> Objective:
+        family = posterior.family
+        hmc = HMC(family.base.normal(256, family.mixing_dim), self.leapfrog_steps, 0.9)
+        samples = posterior.family.affordable(self.num_mixing_samples)
+        return UnbiasedImplicit(hmc, samples, self.burn_in, self.num_hmc_samples)

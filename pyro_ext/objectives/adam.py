@@ -1,0 +1,65 @@
+"""Adam as a pure function of one flat gradient, so that it traces into a few operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MOMENTUM, MEMORY = 0.9, 0.99
+LARGEST_SURPRISE = 2.0
+
+
+class AdamState(NamedTuple):
+    mean: Tensor
+    square: Tensor
+    steps: Tensor
+    usual_norm: Tensor
+
+    @staticmethod
+    def start(size: int, like: Tensor) -> AdamState:
+        return AdamState(*(like.new_zeros(shape) for shape in (size, size, (), ())))
+
+
+class Descent(NamedTuple):
+    leaves: list[Tensor]
+    state: AdamState
+    gradient: Tensor
+    sound: Tensor
+    """Whether the step counts."""
+
+
+def descend(
+    leaves: Sequence[Tensor],
+    state: AdamState,
+    loss: Tensor,
+    rate: Tensor | float,
+    momentum: float = MOMENTUM,
+) -> Descent:
+    """The leaves and the state after one step down ``loss``. Nothing is changed in place.
+
+    A step whose loss or gradient is not finite changes nothing. A gradient far larger than the
+    recent ones, as one particle in a tail can give, is cut down.
+    """
+    slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    with torch.no_grad():
+        gradient = torch.cat([slope.reshape(-1) for slope in slopes]).to(state.mean)
+        norm = torch.linalg.vector_norm(gradient)
+        sound = (norm + loss * 0).isfinite()
+        usual = torch.where(state.usual_norm > 0, state.usual_norm, norm)
+        limited = torch.minimum(norm, LARGEST_SURPRISE * usual)
+        clipped = gradient * (limited / (norm + 1e-30))
+        proposed = AdamState(
+            state.mean.lerp(clipped, 1 - momentum),
+            state.square.lerp(clipped * clipped, 1 - MEMORY),
+            state.steps + 1,
+            usual.lerp(limited, 0.1),
+        )
+        correction = (1 - MEMORY**proposed.steps).sqrt() / (1 - momentum**proposed.steps)
+        direction = proposed.mean * correction / (proposed.square.sqrt() + 1e-8)
+        moves = torch.where(sound, direction * rate, 0.0).split([leaf.numel() for leaf in leaves])
+        moved = [leaf - move.view_as(leaf) for leaf, move in zip(leaves, moves, strict=True)]
+        kept = (torch.where(sound, new, old) for new, old in zip(proposed, state, strict=True))
+        return Descent(moved, AdamState(*kept), gradient, sound)

@@ -1,0 +1,127 @@
+"""What the objectives for implicit families share: a critic that contrasts ``q`` with its base."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..families.base import Base
+from ..families.family import Family, LogDensity
+from .base import Estimate, Objective, negative_elbo
+from .critic import Critic, Network, Task
+
+MAX_DENSE_DIM = 128
+MARGIN = 2.0
+BURST, MOST_BURSTS = 6, 25
+
+
+class Standardiser(NamedTuple):
+    """The affine map ``(x - loc) @ matrix``, where a vector stands for a diagonal matrix."""
+
+    loc: Tensor
+    matrix: Tensor
+    log_det: Tensor
+
+    @staticmethod
+    def matching(draws: Tensor, reference: Tensor) -> Standardiser:
+        """The map that gives ``draws`` the sample mean and covariance of ``reference``.
+
+        When both came from the same noise, their sampling errors cancel.
+        """
+        x, y = draws - draws.mean(0), reference - reference.mean(0)
+        if x.shape[1] > MAX_DENSE_DIM:
+            ratios = (y.square().sum(0) / x.square().sum(0)).sqrt()
+            return Standardiser(
+                draws.mean(0) - reference.mean(0) / ratios, ratios, ratios.log().sum()
+            )
+        scatters = torch.stack([x.mT @ x, y.mT @ y])
+        # The ridge keeps the factor finite for a family that has collapsed onto a plane.
+        ridge = 1e-5 * scatters.diagonal(0, -2, -1).diag_embed()
+        own, wanted = torch.linalg.cholesky_ex(scatters + ridge).L.mT
+        matrix = torch.linalg.solve_triangular(own, wanted, upper=True)
+        shift = torch.linalg.solve_triangular(
+            matrix, reference.mean(0)[None], upper=True, left=False
+        )
+        return Standardiser(draws.mean(0) - shift[0], matrix, matrix.diagonal().log().sum())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x - self.loc
+        return x * self.matrix if self.matrix.dim() == 1 else x @ self.matrix
+
+    def pull_back(self, score: Tensor) -> Tensor:
+        return score * self.matrix if self.matrix.dim() == 1 else score @ self.matrix.mT
+
+
+class Contrast(Objective):
+    """The path gradient, with a score that a critic learns from draws.
+
+    The draws are first standardised by their own moments, so the critic learns only how their shape
+    differs from the base's. It starts at zero, which is right for an untrained family.
+    """
+
+    lag: float
+    """The critic lags while a burst of extra steps cuts its loss on fresh draws by more."""
+
+    def __init__(self, critic: Critic, steps: int, batch_size: int) -> None:
+        super().__init__()
+        self.critic, self.steps, self.batch_size = critic, steps, batch_size
+
+    def critic_loss(
+        self, base: Base, draws: Tensor, reference: Tensor, jitter: Tensor, network: Network
+    ) -> Tensor:
+        """On standardised draws, draws of the base, and standard normal noise of the same shape."""
+        raise NotImplementedError
+
+    def log_prob_and_score(self, base: Base, network: Network, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What the critic makes of the density of standardised draws."""
+        raise NotImplementedError
+
+    def state(self) -> list[Tensor]:
+        return self.critic.state()
+
+    def noise(self, family: Family, particles: int) -> tuple[Tensor, ...]:
+        return family.noise(particles), *self._lesson_noise(family, self.steps)
+
+    def forward(self, family: Family, target: LogDensity, noise: Sequence[Tensor]) -> Estimate:
+        standardise, tasks = self._lessons(family, *noise[1:])
+        state = self.state()
+        for task in tasks:
+            state = self.critic.step(state, task)
+        core = family.core(noise[0])
+        with torch.no_grad():
+            base, x = family.base, standardise(core)
+            log_prob, score = self.log_prob_and_score(base, self.critic.frozen(state), x)
+            # Far past its lessons the critic leaves the base's score, which would push a draw out
+            # faster than a heavy-tailed target pulls it back.
+            frontier = base.log_prob(family.untrained(noise[1])).min() - MARGIN
+            score = torch.where((base.log_prob(x) > frontier)[:, None], score, 0.0)
+            log_prob, score = log_prob + standardise.log_det, standardise.pull_back(score)
+        return Estimate(negative_elbo(family, target, core, log_prob, score), state)
+
+    def review(self, family: Family, target: LogDensity) -> None:
+        for _ in range(MOST_BURSTS):
+            _, (first, second, *tasks) = self._lessons(
+                family, *self._lesson_noise(family, BURST + 2)
+            )
+            gain = self.critic.train_on(tasks, lambda net, a=first, b=second: (a(net) + b(net)) / 2)  # type: ignore[misc]
+            if not gain > self.lag:
+                return
+
+    def _lesson_noise(self, family: Family, batches: int) -> tuple[Tensor, Tensor]:
+        count = batches * self.batch_size
+        return family.noise(count), family.base.normal(count, family.dim)
+
+    @torch.no_grad()
+    def _lessons(
+        self, family: Family, noise: Tensor, jitter: Tensor
+    ) -> tuple[Standardiser, list[Task]]:
+        draws, reference = family.core(noise), family.untrained(noise)
+        standardise = Standardiser.matching(draws, reference)
+        batches = (rows.split(self.batch_size) for rows in (standardise(draws), reference, jitter))
+        return standardise, [
+            partial(self.critic_loss, family.base, *batch) for batch in zip(*batches, strict=True)
+        ]
