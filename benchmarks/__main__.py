@@ -4,9 +4,9 @@ import argparse
 
 import torch
 
-from . import densities, posteriors, step
+from . import densities, implicit, posteriors, step
 
-BENCHMARKS = {"posteriors": posteriors, "densities": densities, "step": step}
+BENCHMARKS = {"posteriors": posteriors, "densities": densities, "implicit": implicit, "step": step}
 
 
 def main():

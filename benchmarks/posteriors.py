@@ -15,6 +15,7 @@ from pyro.infer.autoguide import AutoIAFNormal
 import pyro_ext
 
 from .cases import large, posteriors
+from .densities import GUIDES
 
 DRAWS = 10_000
 SUITES = {name: suite for suite in (posteriors, large) for name in suite.CASES}
@@ -26,8 +27,10 @@ def data_directory(text):
     return Path(text)
 
 
-def add_case_arguments(parser):
-    parser.add_argument("--data", type=data_directory, required=True, help="see docs/benchmarks.md")
+def add_case_arguments(parser, required=True):
+    parser.add_argument(
+        "--data", type=data_directory, required=required, help="see docs/benchmarks.md"
+    )
     parser.add_argument(
         "--only", nargs="+", choices=SUITES, default=list(posteriors.CASES), metavar="CASE"
     )
@@ -35,8 +38,7 @@ def add_case_arguments(parser):
 
 def add_arguments(parser):
     add_case_arguments(parser)
-    guides = [name for name in pyro_ext.__all__ if name.startswith("Auto")]
-    parser.add_argument("--guide", choices=guides, default="AutoFlow")
+    parser.add_argument("--guide", choices=GUIDES, default="AutoFlow")
     parser.add_argument("--svi", action="store_true", help="train our guide in stock SVI too")
     parser.add_argument("--no-peer", action="store_true", help="leave out AutoIAFNormal")
 
@@ -95,8 +97,8 @@ def measure(method, case, seed):
 
 
 def compare(methods, options):
-    """Print a row for each case: each method's worst error and median time over the seeds."""
-    print(f"{'':26}" + "".join(f"{name:>30}" for name in methods))
+    """Print a row for each case: each method's worst error and longest time over the seeds."""
+    print(f"{'':26}" + "".join(f"{name:>22}" for name in methods))
     runs = {name: [] for name in methods}
     for case_name in options.only:
         case = SUITES[case_name].load(case_name, options.data)
@@ -105,13 +107,13 @@ def compare(methods, options):
             errors, seconds = zip(
                 *(measure(method, case, seed) for seed in options.seeds), strict=True
             )
-            runs[name].append((max(errors), statistics.median(seconds)))
-            print(f"{max(errors):20.3g} {statistics.median(seconds):7.2f} s", end="", flush=True)
+            runs[name].append((max(errors), max(seconds)))
+            print(f"{max(errors):12.3g} {max(seconds):7.2f} s", end="", flush=True)
         print()
     print(f"{'solved, geometric mean':26}", end="")
     for rows in runs.values():
         solved = f"{sum(error <= posteriors.SOLVED for error, _ in rows)} of {len(rows)}"
-        print(f"{solved:>20} {statistics.geometric_mean(s for _, s in rows):7.2f} s", end="")
+        print(f"{solved:>12} {statistics.geometric_mean(s for _, s in rows):7.2f} s", end="")
     print()
 
 

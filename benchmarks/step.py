@@ -1,5 +1,6 @@
 """Milliseconds for one optimiser step on eight schools, in SVI and in each mode of fit."""
 
+import itertools
 import statistics
 import time
 
@@ -11,7 +12,11 @@ from pyro.infer import SVI, Trace_ELBO
 import pyro_ext
 from pyro_ext.fitting.step import Step
 from pyro_ext.guides.posterior import Target
+from pyro_ext.objectives.base import STEPS_BETWEEN_REVIEWS
 
+from . import implicit
+
+LOSSES = {"path": pyro_ext.PathGradientELBO, **implicit.LOSSES}
 EFFECTS = [28.0, 8.0, -3.0, 7.0, -1.0, 1.0, 18.0, 12.0]
 ERRORS = [15.0, 10.0, 16.0, 11.0, 9.0, 11.0, 10.0, 18.0]
 
@@ -25,10 +30,11 @@ def eight_schools(y, sigma):
 
 
 def add_arguments(parser):
-    parser.add_argument("--particles", type=int, nargs="+", default=[128])
+    parser.add_argument("--particles", type=int, help="by default each loss's own")
+    parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
 
 
-def milliseconds(steps, repeats=7, calls=50):
+def milliseconds(steps, repeats=7, calls=STEPS_BETWEEN_REVIEWS):
     """The median time of each step. They take turns, so that all see the same machine."""
     times = {name: [] for name in steps}
     for _ in range(repeats):
@@ -57,23 +63,33 @@ def in_fit(guide, loss, data, compile):
     step.accelerate(compile, steps=1)
     if step.obstacle:
         raise SystemExit(step.describe())
-    return lambda: step(rate)
+    counter = itertools.count()
+
+    def reviewed_step():
+        if next(counter) % STEPS_BETWEEN_REVIEWS == 0:
+            loss.objective.review(step.family, step.target)
+        step(rate)
+
+    return reviewed_step
 
 
 def run(options):
-    data, guide = (torch.tensor(EFFECTS), torch.tensor(ERRORS)), pyro_ext.AutoFlow
-    for particles in options.particles:
+    """The first row of each loss is the one that the others are compared with."""
+    data = (torch.tensor(EFFECTS), torch.tensor(ERRORS))
+    for name in options.losses:
         pyro.set_rng_seed(options.seeds[0])
-        stock = Trace_ELBO(particles, vectorize_particles=True)
-        ours = pyro_ext.PathGradientELBO(particles)
-        steps = {
-            "SVI, Trace_ELBO": in_svi(guide, stock, data),
-            "SVI, PathGradientELBO": in_svi(guide, ours, data),
-            **{f"fit, compile={c!r}": in_fit(guide, ours, data, c) for c in (False, "trace", True)},
-        }
+        kind = LOSSES[name]
+        guide, particles = kind.default_guide, options.particles or kind.usual_particles
+        steps = {}
+        if kind is pyro_ext.PathGradientELBO:
+            stock = Trace_ELBO(particles, max_plate_nesting=1, vectorize_particles=True)
+            steps["SVI, Trace_ELBO"] = in_svi(guide, stock, data)
+        steps["SVI"] = in_svi(guide, kind(particles), data)
+        for compile in (False, "trace", True):
+            steps[f"fit, compile={compile!r}"] = in_fit(guide, kind(particles), data, compile)
         times = milliseconds(steps)
-        print(f"{particles} particles")
-        for name, value in times.items():
+        print(f"{kind.__name__}, {particles} particles")
+        for row, value in times.items():
             print(
-                f"  {name:24}{value:7.2f} ms {times['SVI, Trace_ELBO'] / value:6.1f}x", flush=True
+                f"  {row:24}{value:7.2f} ms {next(iter(times.values())) / value:6.1f}x", flush=True
             )

@@ -63,7 +63,7 @@ def test_the_mean_gradient_is_that_of_the_gaussian_kl():
         pyro.sample("z", dist.Normal(0.0, 1.0))
 
     guide = AutoFlow(model, layers=[flows.ActNorm(1)])
-    guide.prepare().family.flow.layers[0].shape.data = torch.tensor([0.7, 0.4])
+    guide.prepare().family.head.layers[0].shape.data = torch.tensor([0.7, 0.4])
     expected = torch.tensor([0.7, torch.tensor(0.8).exp() - 1])
     assert_close(
         svi_gradient(PathGradientELBO(200_000), model, guide), expected, atol=0.025, rtol=0

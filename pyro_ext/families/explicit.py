@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
-from ..flows import Chain, Layer
-from .base import Base
 from .family import Family, value_and_score
 
 
@@ -22,9 +18,6 @@ class ExplicitFamily(Family):
     def log_prob(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def core(self, noise: Tensor) -> Tensor:
-        return self(noise)[0]
-
     def with_score(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The draws, their log density, and the gradient of that density in the draws."""
         x, log_prob = self(noise)
@@ -32,24 +25,23 @@ class ExplicitFamily(Family):
 
 
 class FlowFamily(ExplicitFamily):
-    """``x = flow(noise)`` with ``noise ~ base``."""
+    """A family that is all head: ``x = head(noise)`` with ``noise ~ base``."""
 
-    def __init__(self, base: Base, layers: Iterable[Layer]) -> None:
-        super().__init__(base)
-        self.flow = Chain(layers).to(base.origin)
+    def core(self, noise: Tensor) -> Tensor:
+        return noise.clone()
 
     def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        x, log_det = self.flow(noise)
+        x, log_det = self.head(noise)
         return x, self.base.log_prob(noise) - log_det
 
     def with_score(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         noise = noise.detach()
         with torch.enable_grad():
-            x, log_det, score = self.flow.forward_with_score(
+            x, log_det, score = self.head.forward_with_score(
                 noise.clone().requires_grad_(), self.base.score(noise)
             )
         return x, self.base.log_prob(noise) - log_det, score
 
     def log_prob(self, x: Tensor) -> Tensor:
-        noise, log_det = self.flow.inverse(x)
+        noise, log_det = self.head.inverse(x)
         return self.base.log_prob(noise) + log_det

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..guides.posterior import Refinement, Target
-from ..objectives.hmc import HMC
+from ..objectives.hmc import HMC, Chains
 from .assessment import Assessment, columns, draws_for, moment_error
 
-BURN_IN, ITERATIONS, LEAPFROG_STEPS = 6, 8, 5
+BURN_IN, ITERATIONS, LEAPFROG_STEPS = 4, 4, 5
 WAVES, MOST_COORDINATES = 128, 64
 
 
@@ -31,13 +31,7 @@ def drift(target: Target, refine: Refinement | None = None) -> Assessment:
     if finite.sum() < 64:
         return Assessment.hopeless(posterior.family.dim)
     draws, energies = draws[finite], energies[finite]
-    starts = draws[: min(len(draws), draws_for(target.joint) // 4) // 2 * 2]
-    hmc = HMC(draws, LEAPFROG_STEPS, target_acceptance=0.8)
-    chains = hmc.tune(target.value_and_score, starts, BURN_IN)
-    history = hmc.run(target.value_and_score, chains, hmc.noise(ITERATIONS, len(starts)))[0]
-    # Chain by chain, so that the two halves are independent.
-    moved = torch.stack([chains.x for chains in history], 1).flatten(0, 1)
-    moved_energies = torch.stack([chains.log_density for chains in history], 1).flatten()
+    moved, moved_energies = _run_chains(target, draws[: draws_for(target.joint) // 8 * 2])
     both = torch.cat([draws, moved])
     features = _features(both, torch.cat([energies, moved_energies]))
     excess = torch.cat(
@@ -58,6 +52,40 @@ def drift(target: Target, refine: Refinement | None = None) -> Assessment:
         failures=1 - len(draws) / count,
         kl_noise=math.sqrt(features.shape[1]) * noise**2,
     )
+
+
+def _run_chains(target: Target, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Points and their log densities, chain by chain so that the two halves are independent.
+
+    Behind the family's head a funnel is easy to cross, but what the head left out is hard to reach.
+    So the chains run by turns there and in front of it.
+    """
+    head, plain = target.posterior.family.head, target.value_and_score
+
+    def straightened(core: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            core = core.detach().requires_grad_()
+            x, log_det = head(core)
+            energy, score = plain(x)
+            (slope,) = torch.autograd.grad((x * score).sum() + log_det.sum(), core)
+        return energy + log_det.detach(), slope
+
+    in_front = HMC(starts, LEAPFROG_STEPS, target_acceptance=0.8)
+    behind = HMC(head.inverse(starts)[0], LEAPFROG_STEPS, target_acceptance=0.8)
+    warm = in_front.tune(plain, starts, BURN_IN)
+    core = head.inverse(warm.x)[0]
+    tuned, visits = behind.tune(straightened, core, BURN_IN), []
+    for chains in behind.run(straightened, tuned, behind.noise(ITERATIONS, len(starts)))[0]:
+        x, log_det = head(chains.x)
+        # A chain that the head cannot bring back has not moved.
+        moved = (chains.x != core).any(-1) & chains.log_density.isfinite()
+        energy = torch.where(moved, chains.log_density - log_det, warm.log_density)
+        visits.append((torch.where(moved[:, None], x, warm.x), energy))
+    x = visits[-1][0]
+    history = in_front.run(plain, Chains(x, *plain(x)), in_front.noise(ITERATIONS, len(x)))[0]
+    visits += [(chains.x, chains.log_density) for chains in history]
+    points, energies = (torch.stack(part, 1).flatten(0, 1) for part in zip(*visits, strict=True))
+    return points, energies
 
 
 def _stray_cost(energies: Tensor) -> float:

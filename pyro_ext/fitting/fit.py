@@ -16,7 +16,7 @@ from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, seeded
 from ..losses.base import Loss
-from ..losses.explicit import PathGradientELBO
+from ..losses.explicit import PathGradientELBO, VariationalContrastiveDivergence
 from ..losses.implicit import DensityRatioELBO
 from ..losses.semi_implicit import SemiImplicitELBO
 from .result import FitResult
@@ -75,9 +75,21 @@ def fit(
         else:
             frame, posterior = None, WrittenPosterior(joint, guide, loss.needs)
             grow, widths, settled = lambda: False, [], not joint.layout.leaves
-        loss.bind(posterior)
-        training = Training(posterior, grow, loss, widths, compile, bar)
-        training.parameters_settled = settled
+
+        def begin(loss: Loss, untrained: bool) -> Training:
+            loss.bind(posterior)
+            training = Training(posterior, grow, loss, widths, compile, bar, untrained)
+            training.parameters_settled = settled
+            return training
+
+        if isinstance(loss, VariationalContrastiveDivergence) and num_steps is None:
+            # Far from the posterior the ELBO's gradient is much the cheaper and clearer guide.
+            warm_up = begin(PathGradientELBO(), untrained=frame is not None)
+            warm_up.until_good()
+            training = begin(loss, untrained=frame is not None and not warm_up.losses)
+            training.must_train = bool(warm_up.losses)
+        else:
+            training = begin(loss, untrained=frame is not None)
         if num_steps is None:
             ending = training.until_good()
         else:

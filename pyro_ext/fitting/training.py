@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ..families.explicit import ExplicitFamily
 from ..families.semi_implicit import SemiImplicitFamily
-from ..guides.posterior import FramedPosterior, Posterior, Target
+from ..guides.posterior import Posterior, Target
 from ..losses.base import Loss
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, assign
 from .assessment import TOLERATED_FAILURES, Assessment, weigh
@@ -32,7 +33,7 @@ SETTLED_GAIN = 0.05
 class Training:
     """Trains a posterior that ``loss`` is bound to, and leaves it in the best state that was seen.
 
-    ``grow`` tries to add capacity, and says whether it did.
+    ``grow`` tries to add capacity, and says whether it did. An ``untrained`` family is its base.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Training:
         widths: Sequence[Tensor],
         compile: Compile,
         bar: tqdm,
+        untrained: bool,
     ) -> None:
         self.posterior, self.grow, self.compile, self.bar = posterior, grow, compile, bar
         self.loss, self.growths = loss, 0
@@ -57,18 +59,23 @@ class Training:
         # Every coordinate adds its share of noise, and their sum is what spoils a large posterior.
         self.rate *= min(1.0, (16 / posterior.family.dim) ** 0.3)
         self.losses: list[float] = []
-        self.best = self._assess(untrained=isinstance(posterior, FramedPosterior))
+        self.best = self._assess(untrained)
         self.culprit: str | None = None
         """Where the trouble lay, if the last round was given up for its non-finite steps."""
         self.parameters_settled = True
+        self.must_train = False
+        """Whether to take a round even if the posterior is good without it."""
         self._begin()
 
     def until_good(self) -> str:
         """Returns what ended training, for the case that the posterior is not good by then."""
         idle_rounds, progress = 0, 1.0
         for steps in ROUNDS[: self.loss.rounds]:
-            good_enough = self.best.is_excellent or (self.best.is_good and progress < SLOW)
-            if good_enough and self.parameters_settled:
+            best = replace(
+                self.best, kl=self.best.kl * (self.loss.strictness if self.losses else 1)
+            )
+            good_enough = best.is_excellent or (best.is_good and progress < SLOW)
+            if good_enough and self.parameters_settled and (self.losses or not self.must_train):
                 break
             if idle_rounds >= 2 and steps > ROUNDS[2]:
                 return "more training no longer helped"
@@ -91,7 +98,8 @@ class Training:
         outcome = self._assess()
         gain = outcome.gain_over(self.best)
         self.parameters_settled = not self.posterior.joint.layout.leaves or gain < SETTLED_GAIN
-        if gain > 0 or (outcome.is_good and not self.best.is_good):
+        is_no_worse = not self.best.is_good or gain > -3 * outcome.kl_noise
+        if gain > 0 or (outcome.is_good and is_no_worse):
             self.best = outcome
             self._remember()
             return max(0.0, 1 - outcome.kl / (outcome.kl + max(gain, 1e-12)))
@@ -106,7 +114,7 @@ class Training:
         return f"the density or gradient of {self.culprit or self._blame()} is often not finite"
 
     def _descend(self, steps: int) -> None:
-        self.bar.total = len(self.losses) + steps
+        self.bar.total = self.bar.n + steps
         self.bar.set_description("Preparing the step")
         self.step.accelerate(self.compile, steps)
         self.step.restart()

@@ -63,7 +63,7 @@ class FramedGuide(AutoGuide):
         raise NotImplementedError
 
     def sample_points(self, posterior: FramedPosterior) -> tuple[Tensor, Tensor | float]:
-        """Draw points at auxiliary sites. Also returns the log-determinant of the map from those."""
+        """Points from auxiliary sites, and the log-determinant of the map from those."""
         return self.sample_auxiliary("latent", FlatPosterior(posterior)), 0.0
 
     def sample_auxiliary(self, name: str, fn: dist.TorchDistribution) -> Tensor:

@@ -38,6 +38,17 @@ def marginal_layers(dim: int) -> list[Layer]:
     return [Elementwise(dim, SinhArcsinh()), ActNorm(dim)]
 
 
+def richer_couplings(dim: int, first_index: int, hidden_dim: int) -> list[Layer]:
+    """Six couplings for a flow that has stalled. Where they are cheap, two are splines."""
+    if dim == 1:
+        return [Elementwise(1, Spline())]
+    maps = [Spline(8) if dim <= MAX_SPLINE_DIM and index < 2 else None for index in range(6)]
+    return [
+        Coupling(coupling_mask(dim, index), monotone, hidden_dim)
+        for index, monotone in enumerate(maps, first_index)
+    ]
+
+
 class FlowGuide(FramedGuide):
     """A stack of one kind of layer, then ``marginal_layers``.
 
@@ -72,7 +83,7 @@ class FlowGuide(FramedGuide):
             return False
         self.growths += 1
         family = self.posterior.family
-        family.flow.prepend(self.extension(family.dim), family.base.origin)
+        family.head.prepend(self.extension(family.dim), family.base.origin)
         return True
 
     def sample_points(self, posterior: FramedPosterior) -> tuple[Tensor, float]:
@@ -171,11 +182,8 @@ class AutoFlow(CouplingGuide):
         return self.coupling(dim, index)
 
     def extension(self, dim: int) -> list[Layer]:
-        if dim == 1 or dim > MAX_SPLINE_DIM:
-            return super().extension(dim)
-        splines = [self.coupling(dim, self.depth + index, Spline(8))[0] for index in range(2)]
-        self.depth += 2
-        return [*splines, *self._stack(dim, 4)]
+        self.depth += self.default_layers
+        return richer_couplings(dim, self.depth - self.default_layers, self.hidden_dim)
 
     def build_family(self, base: Base) -> FlowFamily:
         if self.own_layers is None:

@@ -18,7 +18,7 @@ from ..flows import Coupling, Elementwise, Layer, Spline, coupling_mask
 from ..joint.marks import MixingNoise
 from ..joint.program import Model
 from .base import FramedGuide
-from .flows import marginal_layers
+from .flows import marginal_layers, richer_couplings
 from .posterior import FramedPosterior
 
 WARPS, COUPLINGS = 3, 6
@@ -63,8 +63,12 @@ class DensityFreeGuide(FramedGuide):
             return False
         self.growths += 1
         family = self.posterior.family
-        family.head.prepend(self._couplings(family.dim, COUPLINGS), family.base.origin)
+        family.head.prepend(self.extension(family.dim), family.base.origin)
         return True
+
+    def extension(self, dim: int) -> list[Layer]:
+        """The layers that growth adds."""
+        return self._couplings(dim, COUPLINGS)
 
     def _couplings(self, dim: int, count: int) -> list[Layer]:
         if dim == 1:
@@ -114,6 +118,9 @@ class AutoImplicit(DensityFreeGuide):
         else:
             blocks = [GatedResidual(dim, self._own_network(network, base.origin))]
         return ImplicitFamily(base, self.extra_noise, blocks, self.build_head(dim))
+
+    def extension(self, dim: int) -> list[Layer]:
+        return richer_couplings(dim, COUPLINGS, self.hidden_dim)
 
     def _own_network(self, network: Any, like: Tensor) -> nn.Module:
         inputs, outputs = len(like) + self.extra_noise, len(like)

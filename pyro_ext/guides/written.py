@@ -29,8 +29,14 @@ class WrittenGuide:
         self.like = torch.zeros_like(joint.layout.flatten(lambda latent: latent.initial))
         first = FirstRun(joint.layout, self.like)
         self._program().run(first, validate=True)
-        first.latents()
         self.parameters = first.found
+        runs = [first, *(self.run(self.like, scored=False) for _ in range(3))]
+        for name, value in first.latents().items():
+            if all(torch.equal(value, run.latents()[name]) for run in runs):
+                raise UnsupportedModelError(
+                    f"The guide gives site '{name}' a point estimate, which this loss cannot "
+                    "train. Give it a distribution, or use Trace_ELBO in SVI."
+                )
         self.mixing_dim = sum(noise.numel() for noise in first.noises.values())
 
     def run(self, row: Tensor, *given: Tensor | None, scored: bool = True) -> GuideRun:
@@ -55,9 +61,9 @@ class WrittenGuide:
                     f"Guide site '{name}' is computed from noise. {IMPLICIT_ADVICE}"
                 )
         if len(y) < len(self.like):
-            raise UnsupportedModelError(
-                f"The guide draws {len(y)} numbers for {len(self.like)} latent ones, so some are "
-                "point estimates, which this loss cannot train. Use Trace_ELBO."
+            raise NoDensityError(
+                f"The guide draws only {len(y)} numbers for {len(self.like)} latent ones, so it "
+                "has no density over them."
             )
         if (
             len(y) > len(self.like)
@@ -65,8 +71,8 @@ class WrittenGuide:
         ):
             raise UnsupportedModelError(
                 "The guide draws noise beyond the model's latents, at its sites "
-                f"{list(first.pieces)} or outside any site. Draw it with pyro_ext.mixing_noise, and "
-                "train with SemiImplicitELBO()."
+                f"{list(first.pieces)} or outside any site. Draw it with pyro_ext.mixing_noise, "
+                "and train with SemiImplicitELBO()."
             )
 
     def _program(self) -> Program:
@@ -114,6 +120,9 @@ class WrittenExplicit(_Written, ExplicitFamily):
             return run.coordinates(), run.log_prob()
 
         return self.guide.map(sample, noise)
+
+    def core(self, noise: Tensor) -> Tensor:
+        return self(noise)[0]
 
     def log_prob(self, x: Tensor) -> Tensor:
         return self.guide.map(lambda y: self.guide.run(y, None, y).log_prob(), x)

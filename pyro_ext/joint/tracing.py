@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -44,9 +45,14 @@ def compile_graph(module: GraphModule, inputs: Sequence[Tensor]) -> TensorFuncti
         "cpp.min_chunk_size": SMALLEST_PARALLEL_LOOP,
         "fallback_random": True,
     }
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They concern torch's own use of its deprecated parts.
-        return inductor(module, [tensor.detach() for tensor in inputs], options)
+    # Its warnings concern torch's own deprecated parts and fallbacks, on which users cannot act.
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            return inductor(module, [tensor.detach() for tensor in inputs], options)
+    finally:
+        logging.disable(level)
 
 
 def verify(candidate: TensorFunction, function: TensorFunction, inputs: Sequence[Tensor]) -> None:

@@ -38,12 +38,14 @@ class Loss(ELBO, nn.Module):
     needs: ClassVar[type[Family]]
     default_guide: ClassVar[type[FramedGuide]]
     usual_particles = 128
-    pace, head_pace = 1.0, 0.7
+    pace, head_pace = 1.0, 1.0
     """The step sizes that ``fit`` takes in a family's core and head, as shares of a flow's."""
     rounds = 6
     """The most rounds that ``fit`` trains for."""
+    strictness = 1.0
+    """Once it has begun, ``fit`` trains on until the KL is this many times below its tolerance."""
 
-    objective: Objective
+    objective: Any
 
     def __init__(self, num_particles: int | None = None, **options: Any) -> None:
         if num_particles is not None:
@@ -103,7 +105,7 @@ class Loss(ELBO, nn.Module):
             self.loaded = {}
 
     def posterior_of(self, program: Program, guide: Any) -> Posterior:
-        """The bound posterior of ``guide``, set up if need be, with its parameters shown to Pyro."""
+        """The posterior of ``guide``, set up and bound, with its parameters shown to Pyro."""
         if is_whole(guide, program):
             posterior: Posterior = guide.posterior
         else:

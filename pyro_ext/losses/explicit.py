@@ -12,7 +12,7 @@ from torch import Tensor
 from ..checks import require_count
 from ..families.explicit import ExplicitFamily
 from ..guides.flows import AutoFlow
-from ..guides.posterior import Posterior, Refinement, Target
+from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target
 from ..joint.program import Model, Program
 from ..objectives.contrastive_divergence import ContrastiveDivergence
 from ..objectives.hmc import HMC
@@ -57,17 +57,23 @@ class VariationalContrastiveDivergence(Loss):
 
     Args:
         num_particles: Chains for each step. By default up to 64, and fewer for a costly model.
-        hmc_iterations: Iterations that follow the guide.
+        hmc_iterations: Iterations that follow the guide. By default 3 after one of this package's
+            guides, which start close, and 8 after any other.
         leapfrog_steps: Gradients of the model for each of those.
     """
 
     is_bound, needs, default_guide = False, ExplicitFamily, AutoFlow
-    usual_particles, pace, rounds = 64, 0.25, 4
+    usual_particles, pace, head_pace, rounds = 64, 0.5, 0.1, 3
 
     def __init__(
-        self, num_particles: int | None = None, *, hmc_iterations: int = 4, leapfrog_steps: int = 4
+        self,
+        num_particles: int | None = None,
+        *,
+        hmc_iterations: int | None = None,
+        leapfrog_steps: int = 4,
     ) -> None:
-        require_count("hmc_iterations", hmc_iterations)
+        if hmc_iterations is not None:
+            require_count("hmc_iterations", hmc_iterations)
         require_count("leapfrog_steps", leapfrog_steps)
         super().__init__(num_particles)
         self.hmc_iterations, self.leapfrog_steps = hmc_iterations, leapfrog_steps
@@ -82,7 +88,8 @@ class VariationalContrastiveDivergence(Loss):
         draws = family.draw(family.noise(4 * TUNING_CHAINS))
         hmc = HMC(draws, self.leapfrog_steps, target_acceptance=0.8)
         hmc.tune(target.value_and_score, draws[:TUNING_CHAINS], TUNING_ITERATIONS)
-        return ContrastiveDivergence(hmc, self.hmc_iterations, bool(posterior.joint.layout.leaves))
+        iterations = self.hmc_iterations or (3 if isinstance(posterior, FramedPosterior) else 8)
+        return ContrastiveDivergence(hmc, iterations, bool(posterior.joint.layout.leaves))
 
     def refinement(self, posterior: Posterior) -> Refinement:
         return partial(self.objective.refine, Target(posterior, posterior.joint).value_and_score)

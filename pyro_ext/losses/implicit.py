@@ -28,10 +28,10 @@ LOOPED_BATCH = 32
 
 
 class CriticLoss(Loss):
-    """A loss whose critic takes ``critic_steps`` steps for each of the guide's, or more if it lags."""
+    """Its critic takes ``critic_steps`` steps for each of the guide's, and more if it lags."""
 
     is_bound, needs, default_guide = False, Family, AutoImplicit
-    pace, rounds = 0.1, 5
+    pace, head_pace, rounds = 0.1, 0.7, 5
     batch_size: int
 
     def __init__(self, num_particles: int | None, critic_steps: int, hidden_dim: int) -> None:

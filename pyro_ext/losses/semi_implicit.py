@@ -19,6 +19,11 @@ from ..objectives.unbiased_implicit import UnbiasedImplicit
 from .base import Loss
 
 
+def _family(posterior: Posterior) -> SemiImplicitFamily:
+    assert isinstance(posterior.family, SemiImplicitFamily)
+    return posterior.family
+
+
 class Bounds(NamedTuple):
     """Monte Carlo estimates, which bound on average."""
 
@@ -39,7 +44,8 @@ class SemiImplicitELBO(Loss):
     """
 
     is_bound, needs, default_guide = True, SemiImplicitFamily, AutoSemiImplicit
-    pace, rounds = 0.5, 5
+    pace, head_pace, rounds = 0.5, 0.7, 5
+    strictness = 2.5  # The mixing finds fine structure slowly, and its steps are cheap.
 
     def __init__(self, num_particles: int | None = None, *, num_mixing_samples: int = 256) -> None:
         require_count("num_mixing_samples", num_mixing_samples)
@@ -47,7 +53,7 @@ class SemiImplicitELBO(Loss):
         self.num_mixing_samples = num_mixing_samples
 
     def build_objective(self, posterior: Posterior) -> Objective:
-        return SemiImplicitBound(posterior.family.affordable(self.num_mixing_samples))
+        return SemiImplicitBound(_family(posterior).affordable(self.num_mixing_samples))
 
     @torch.no_grad()
     def bounds(
@@ -69,7 +75,7 @@ class SemiImplicitELBO(Loss):
         # Fresh mixing samples for every thousand draws, so that their shared error averages out.
         for start in range(0, num_draws, 1000):
             noise = posterior.family.noise(min(1000, num_draws - start))
-            x, *log_probs = posterior.family.sandwich(noise, num_mixing_samples)
+            x, *log_probs = _family(posterior).sandwich(noise, num_mixing_samples)
             ratios.append(target.value(x).double() - torch.stack(log_probs))
         lower, upper = torch.cat(ratios, 1)
         log_evidence = lower.logsumexp(0) - math.log(num_draws)
@@ -89,7 +95,8 @@ class UnbiasedImplicitELBO(SemiImplicitELBO):
         leapfrog_steps: Gradients for each iteration.
     """
 
-    pace, rounds = 0.4, 4
+    pace, head_pace, rounds = 0.4, 0.7, 4
+    strictness = 1.0
 
     def __init__(
         self,
@@ -113,7 +120,7 @@ class UnbiasedImplicitELBO(SemiImplicitELBO):
         return float(self.objective.hmc.acceptance)
 
     def build_objective(self, posterior: Posterior) -> Objective:
-        family = posterior.family
+        family = _family(posterior)
         hmc = HMC(family.base.normal(256, family.mixing_dim), self.leapfrog_steps, 0.9)
-        samples = posterior.family.affordable(self.num_mixing_samples)
+        samples = family.affordable(self.num_mixing_samples)
         return UnbiasedImplicit(hmc, samples, self.burn_in, self.num_hmc_samples)
