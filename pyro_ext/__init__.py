@@ -3,6 +3,7 @@
 from . import flows
 from .errors import UnsupportedModelError
 from .fitting.fit import fit
+from .fitting.load import load
 from .fitting.result import FitResult
 from .guides.flows import AutoFlow, AutoGlow, AutoNICE, AutoPlanarFlow, AutoRadialFlow, AutoRealNVP
 from .guides.implicit import AutoImplicit, AutoSemiImplicit
@@ -31,5 +32,6 @@ __all__ = [
     "fit",
     "flows",
     "implicit_sample",
+    "load",
     "mixing_noise",
 ]

@@ -7,3 +7,12 @@ class UnsupportedModelError(ValueError):
 
 class NoDensityError(UnsupportedModelError, NotImplementedError):
     """A loss asked for a density that an implicit or semi-implicit site does not have."""
+
+
+class NeedsPyroError(UnsupportedModelError):
+    """A guide that only Pyro's own losses can train, such as a point estimate."""
+
+
+def first_line(failure: BaseException) -> str:
+    """The first sentence of an error, for a one-line report."""
+    return (str(failure).strip() or type(failure).__name__).splitlines()[0].split(". ")[0][:200]

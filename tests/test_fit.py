@@ -19,7 +19,7 @@ from benchmarks.densities import divergence
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-@pytest.mark.parametrize("name", sorted(exact_models.TRUTH.keys() - {"enumerated"}))
+@pytest.mark.parametrize("name", sorted(exact_models.TRUTH.keys()))
 def test_known_posteriors(name):
     result = fit(getattr(exact_models, name))
     assert result.converged
@@ -45,7 +45,7 @@ def test_capacity_is_added_when_training_stalls():
 
     model, log_normaliser = TARGETS["cross"]
     result = fit(model, guide=Shallow(model))
-    assert result.guide.growths > 0
+    assert result.guide.posterior.growths > 0
     assert divergence(result.guide, log_normaliser) < 0.02
 
 
@@ -95,7 +95,7 @@ def test_global_state_is_left_alone_even_after_an_error():
     before = global_state()
     fit(hierarchy, num_steps=2, compile="trace").sample(2)
     with pytest.raises(pyro_ext.UnsupportedModelError):
-        fit(exact_models.enumerated)
+        fit(lambda: pyro.sample("count", dist.Poisson(1.0)))
     assert global_state() == before
 
 
@@ -245,7 +245,7 @@ def test_progress_bar(progress, capsys):
     [
         {"guide": pyro_ext.AutoFlow},
         {"guide": pyro_ext.AutoFlow(exact_models.one_dim)},
-        {"loss": pyro.infer.Trace_ELBO()},
+        {"loss": pyro.infer.Trace_ELBO},
         {"num_steps": -1},
         {"seed": 0.5},
         {"compile": "yes"},

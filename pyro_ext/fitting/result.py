@@ -2,17 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import copy
+import html
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
+from ..analysis.assessment import has_weights
+from ..analysis.diagnostics import Diagnostics, diagnose
+from ..analysis.export import to_datatree
+from ..analysis.importance import resampled
+from ..analysis.summary import Summary
 from ..checks import require_count
-from ..guides.posterior import FramedPosterior, Posterior, Refinement
+from ..errors import NoDensityError
+from ..guides.posterior import FramedPosterior, Posterior, collect
+from ..joint.prediction import log_likelihood, predict
 from ..joint.program import seeded
-from .summary import Summary
+from ..losses.base import Loss
+from ..objectives.base import assign
+from .archive import write
+from .outcome import Outcome, train
+from .step import Compile, check_schedule
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from xarray import DataTree
+
+Sites = str | Sequence[str] | None
+PLOTTED_DRAWS = 4000
 
 
 class FitResult:
@@ -20,50 +44,185 @@ class FitResult:
 
     Attributes:
         guide: The trained guide, for ``Predictive`` or for more steps of ``SVI``.
-        losses: The loss at each step, NaN where one was skipped. If the frame needed no
-            training, its own negative ELBO alone.
-        converged: Whether the posterior passed the checks that ``fit`` stops by.
-        stop_reason: Why fitting ended, and how good the posterior was by then.
-        execution: Whether steps ran eagerly, traced or compiled, and why.
     """
 
     def __init__(
-        self,
-        guide: Any,
-        posterior: Posterior,
-        refine: Refinement | None,
-        losses: list[float],
-        converged: bool,
-        stop_reason: str,
-        execution: str,
-        seed: int,
+        self, guide: Any, posterior: Posterior, loss: Loss, outcome: Outcome, seed: int
     ) -> None:
-        self.guide, self.losses, self.converged = guide, losses, converged
-        self.stop_reason, self.execution = stop_reason, execution
-        # Held apart from the guide and the model, either of which may be fitted again.
-        self._posterior, self._refine = posterior, refine
-        self._learned = [leaf.detach().clone() for leaf in self._leaves()]
-        self._seed, self._seeds = seed, torch.Generator().manual_seed(seed)
+        self.guide, self._posterior, self._seed, self._calls = guide, posterior, seed, 0
+        # A copy with its own list of submodules, since the user's loss may train another guide.
+        self._loss = copy.copy(loss)
+        self._loss._modules = dict(loss._modules)
+        self._record(outcome)
 
-    def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
-        """``n`` independent draws of each latent and deterministic site, as ``(n, *site_shape)``.
+    @property
+    def converged(self) -> bool:
+        """Whether the posterior passed the checks that ``fit`` stops by."""
+        return self._outcome.fault is None
 
-        Without a ``seed``, each call gives new draws, in a sequence that the fit's seed fixes.
+    @property
+    def stop_reason(self) -> str:
+        """Why fitting ended, and how good the posterior was by then."""
+        outcome = self._outcome
+        if self.converged:
+            return f"converged after {len(outcome.losses)} steps ({outcome.assessment})"
+        return f"not converged: {outcome.fault} ({outcome.assessment})"
+
+    @property
+    def losses(self) -> list[float]:
+        """The loss at each step, NaN where one was skipped; with no steps, the negative ELBO."""
+        return self._outcome.losses or [-self._outcome.assessment.elbo]
+
+    @property
+    def execution(self) -> str:
+        """Whether steps ran eagerly, traced or compiled, and why."""
+        return self._outcome.execution
+
+    def sample(
+        self, n: int, *, sites: Sites = None, resample: bool = False, seed: int | None = None
+    ) -> dict[str, Tensor]:
+        """``n`` draws of each latent and deterministic site, as ``(n, *site_shape)``.
+
+        They are made in chunks, so memory is needed only for what is returned.
+
+        Args:
+            n: How many.
+            sites: Only these sites.
+            resample: Choose them by importance weight from ten times as many, which removes most
+                of the guide's error if its Pareto k is below 0.7. Some draws then repeat.
+            seed: Without it each call gives new draws, in a sequence that the fit's seed fixes.
         """
-        require_count("n", n)
-        if seed is None:
-            seed = int(torch.randint(2**62, (), generator=self._seeds, device="cpu"))
-        require_count("seed", seed, minimum=0)
-        with seeded(seed), self._learned_parameters():
-            return self._posterior.sample(n, self._refine)
+        names = _names("sites", sites, self._posterior.joint.layout.order)
+        with self._drawing(n, seed):
+            return collect((self._posterior.sites(x, names) for x in self._draws(n, resample)), n)
 
-    def summary(self, n: int = 4000) -> Summary:
+    def predict(
+        self,
+        n: int,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        sites: Sites = None,
+        fresh: Sites = (),
+        seed: int | None = None,
+    ) -> dict[str, Tensor]:
+        """``n`` posterior-predictive draws of each observed and deterministic site.
+
+        Args:
+            n: How many.
+            *args: New arguments for the model. By default those of the fit. Data among them are
+                ignored where they are observed, and may be None.
+            model_kwargs: New keyword arguments.
+            sites: Only these sites.
+            fresh: Latent sites to draw from their prior, such as the effects of new groups.
+            seed: As for ``sample``.
+        """
+        joint = self._posterior.joint
+        program = replace(
+            joint.program,
+            args=args or joint.program.args,
+            kwargs={**joint.program.kwargs, **(model_kwargs or {})},
+        )
+        latents = [*joint.layout.latents, *joint.layout.discrete]
+        fresh = _names("fresh", fresh, latents) if fresh else ()
+
+        def chunk(x: Tensor) -> dict[str, Tensor]:
+            found = predict(joint, program, self._posterior.sites(x, latents), fresh)
+            return {name: found[name] for name in _names("sites", sites, list(found))}
+
+        with self._drawing(n, seed):
+            return collect(map(chunk, self._draws(n)), n)
+
+    def summary(self, n: int = 4000, *, sites: Sites = None) -> Summary:
         """The mean, standard deviation and quantiles of each element, from ``n`` draws."""
         require_count("n", n, minimum=2)
-        return Summary(self.sample(n, seed=self._seed))
+        return Summary(self.sample(n, sites=sites, seed=self._seed))
+
+    def diagnose(self) -> Diagnostics:
+        """The ELBO, the log evidence, Pareto k, and a verdict that agrees with ``converged``."""
+        with self._drawing(1, self._seed):
+            truth = self._loss.truth_for(self._posterior)
+            return diagnose(truth, self._outcome.assessment, self._outcome.fault)
+
+    def to_datatree(self, n: int = 1000, *, seed: int | None = None) -> DataTree:
+        """``n`` draws for ArviZ, with the data, their log-likelihood and predictions. Needs xarray."""
+        joint = self._posterior.joint
+        with self._drawing(n, seed):
+            draws = collect(map(self._posterior.sites, self._draws(n)), n)
+            latents = {
+                name: draws[name] for name in (*joint.layout.latents, *joint.layout.discrete)
+            }
+            groups = {"posterior": draws, "log_likelihood": log_likelihood(joint, latents)}
+            with suppress(NotImplementedError):  # A likelihood need not have a sampler.
+                predicted = predict(joint, joint.program, latents)
+                groups["posterior_predictive"] = {
+                    name: predicted[name] for name in joint.layout.observed
+                }
+        return to_datatree(joint.layout, groups)
+
+    def plot_loss(self) -> Figure:
+        """The loss at each step. Like the other plots, it needs matplotlib."""
+        from ..analysis.plots import plot_loss
+
+        return plot_loss(self.losses)
+
+    def plot_marginals(self, sites: Sites = None) -> Figure:
+        """A histogram for each element, up to 24."""
+        from ..analysis.plots import plot_marginals
+
+        return plot_marginals(self.sample(PLOTTED_DRAWS, sites=sites, seed=self._seed))
+
+    def plot_pairs(self, sites: Sites = None) -> Figure:
+        """Each element against each other, up to 6."""
+        from ..analysis.plots import plot_pairs
+
+        return plot_pairs(self.sample(PLOTTED_DRAWS, sites=sites, seed=self._seed))
+
+    def resume(
+        self, num_steps: int | None = None, *, progress: bool = True, compile: Compile = "auto"
+    ) -> FitResult:
+        """Train on from here, in place, and return this result. The arguments are ``fit``'s."""
+        check_schedule(num_steps, compile)
+        assign(self._leaves(), self._learned)
+        bar = tqdm(unit="step", disable=not progress)
+        with bar, seeded(self._next_seed()), torch.inference_mode(False):
+            outcome = train(self.guide, self._posterior, self._loss, None, num_steps, compile, bar)
+        self._record(replace(outcome, losses=self._outcome.losses + outcome.losses))
+        return self
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file, for ``pyro_ext.load``. It holds neither the model nor its data."""
+        with self._drawing(1, 0):
+            write(
+                path,
+                self.guide,
+                self._posterior,
+                self._loss,
+                self._outcome,
+                (self._seed, self._calls),
+            )
 
     def __repr__(self) -> str:
-        return f"<FitResult of {type(self.guide).__name__}: {self.stop_reason}>"
+        return "\n".join(self._lines())
+
+    def _repr_html_(self) -> str:
+        lines = "<br>".join(map(html.escape, self._lines()))
+        return f"<p>{lines}</p>{self.summary(1000)._repr_html_()}"
+
+    def _lines(self) -> list[str]:
+        layout, guide = self._posterior.joint.layout, self.guide
+        shapes = {name: latent.shape for name, latent in layout.latents.items()}
+        shapes |= {name: site.initial.shape for name, site in layout.discrete.items()}
+        sites = [f"{name}{list(shape) or ''}" for name, shape in shapes.items()]
+        return [
+            f"FitResult: {self.stop_reason}",
+            f"  guide    {getattr(guide, '__name__', type(guide).__name__)}",
+            f"  loss     {type(getattr(self._loss, 'elbo', self._loss)).__name__}, {self.execution}",
+            f"  latents  {', '.join(sites[:12])}{', ...' * (len(sites) > 12)}",
+        ]
+
+    def _record(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self._learned = [leaf.detach().clone() for leaf in self._leaves()]
 
     def _leaves(self) -> list[Tensor]:
         """Those that a later fit would overwrite. Our own guides get new ones for each fit."""
@@ -71,14 +230,39 @@ class FitResult:
         is_framed = isinstance(posterior, FramedPosterior)
         return posterior.joint.layout.leaves if is_framed else posterior.leaves()
 
+    def _draws(self, n: int, resample: bool = False) -> Iterator[Tensor]:
+        posterior, refine = self._posterior, self._loss.refinement(self._posterior)
+        if resample and not (has_weights(posterior.family) and not posterior.joint.layout.unscored):
+            raise NoDensityError(
+                "resample=True needs a guide and a model that both have a density."
+            )
+        draws = resampled(self._loss.truth_for(posterior), n) if resample else posterior.draws(n)
+        return draws if refine is None else map(refine, draws)
+
+    def _next_seed(self) -> int:
+        self._calls += 1
+        return int(np.random.SeedSequence([self._seed, self._calls]).generate_state(1)[0])
+
     @contextmanager
-    def _learned_parameters(self) -> Iterator[None]:
+    def _drawing(self, n: int, seed: int | None) -> Iterator[None]:
+        """Seeded, without gradients, and with the parameters that this fit learned."""
+        require_count("n", n)
+        seed = self._next_seed() if seed is None else seed
+        require_count("seed", seed, minimum=0)
         leaves = self._leaves()
         current = [leaf.data for leaf in leaves]
         try:
             for leaf, learned in zip(leaves, self._learned, strict=True):
                 leaf.data = learned
-            yield
+            with seeded(seed), torch.inference_mode(False), torch.no_grad():
+                yield
         finally:
             for leaf, data in zip(leaves, current, strict=True):
                 leaf.data = data
+
+
+def _names(argument: str, wanted: Sites, known: list[str]) -> list[str]:
+    names = known if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+    if wanted is not None and (not names or not set(names) <= set(known)):
+        raise ValueError(f"{argument} must name some of {known[:20]}, not {wanted!r}.")
+    return names

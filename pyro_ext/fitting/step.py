@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..checks import require_count
+from ..errors import first_line
 from ..guides.posterior import Target
-from ..joint.log_joint import first_line
 from ..joint.program import seeded
 from ..joint.tracing import TensorFunction, compile_graph, trace, verify
 from ..objectives.adam import AdamState, descend
@@ -23,6 +24,13 @@ Mode = Literal["eager", "traced", "compiled"]
 STEPS_THAT_REPAY_TRACING = 200
 COMPILE_SECONDS, COMPILE_SECONDS_PER_NODE = 15.0, 0.03
 SAVED_SECONDS_PER_NODE, SAVED_SECONDS_PER_ELEMENT = 2.5e-6, 5e-9
+
+
+def check_schedule(num_steps: int | None, compile: Compile) -> None:
+    if num_steps is not None:
+        require_count("num_steps", num_steps, minimum=0)
+    if not isinstance(compile, bool) and compile not in ("auto", "trace"):
+        raise ValueError(f"compile must be 'auto', 'trace', True or False, not {compile!r}.")
 
 
 class Step:
@@ -45,7 +53,7 @@ class Step:
         self.function: TensorFunction = self._advance
         self.graph: torch.fx.GraphModule | None = None
         self.mode: Mode = "eager"
-        self.obstacle = target.joint.loop_reason
+        self.obstacle = objective.obstacle or target.joint.loop_reason
         self.restraint = "the quickest way for so many steps"
 
     def __call__(self, rate: Tensor) -> Tensor:

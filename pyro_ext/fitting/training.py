@@ -10,13 +10,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..families.explicit import ExplicitFamily
-from ..families.semi_implicit import SemiImplicitFamily
+from ..analysis.assessment import TOLERATED_FAILURES, Assessment, reweight_modes
 from ..guides.posterior import Posterior, Target
 from ..losses.base import Loss
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, assign
-from .assessment import TOLERATED_FAILURES, Assessment, weigh
-from .drift import drift
 from .step import Compile, Step
 
 ROUNDS = (100, 200, 400, 800, 1600, 3200)
@@ -49,15 +46,12 @@ class Training:
         self.posterior, self.grow, self.compile, self.bar = posterior, grow, compile, bar
         self.loss, self.growths = loss, 0
         self.target = Target(posterior, loss.joint_for(posterior))
-        # The model's own density is the judge wherever there is one.
-        self.truth = (
-            self.target if posterior.joint.layout.unscored else Target(posterior, posterior.joint)
-        )
         self.widths = dict(zip(map(id, posterior.joint.layout.leaves), widths, strict=False))
         particles = min(loss.particles_for(self.target.joint), loss.usual_particles)
         self.rate = PEAK_RATE * math.sqrt(particles / loss.usual_particles)
         # Every coordinate adds its share of noise, and their sum is what spoils a large posterior.
         self.rate *= min(1.0, (16 / posterior.family.dim) ** 0.3)
+        self.first_rate = self.rate
         self.losses: list[float] = []
         self.best = self._assess(untrained)
         self.culprit: str | None = None
@@ -84,6 +78,9 @@ class Training:
                 self._begin()
             failed_before = self.culprit is not None
             progress = self.round(steps)
+            if progress < SLOW and self._heed_jumps():
+                idle_rounds, progress = 0, 1.0
+                continue
             if failed_before and self.culprit is not None:
                 break
             self.rate *= COOLING if steps > ROUNDS[0] else 1
@@ -95,17 +92,11 @@ class Training:
         if not steps or not self.step.leaves:
             return 0.0
         self._descend(steps)
-        outcome = self._assess()
-        gain = outcome.gain_over(self.best)
-        self.parameters_settled = not self.posterior.joint.layout.leaves or gain < SETTLED_GAIN
-        is_no_worse = not self.best.is_good or gain > -3 * outcome.kl_noise
-        if gain > 0 or (outcome.is_good and is_no_worse):
-            self.best = outcome
-            self._remember()
-            return max(0.0, 1 - outcome.kl / (outcome.kl + max(gain, 1e-12)))
-        assign(self.step.learned, self.saved)
-        self.rate /= 3
-        return 0.0
+        gain = self._accept(self._assess())
+        if gain is None:
+            self.rate /= 3
+            return 0.0
+        return max(0.0, 1 - self.best.kl / (self.best.kl + max(gain, 1e-12)))
 
     def trouble(self) -> str | None:
         """What is not finite, if that stopped training or shows in the draws."""
@@ -133,14 +124,36 @@ class Training:
                 self.culprit = self._blame()
                 return
 
+    def keep_the_better(self) -> None:
+        """After an interruption: go back to the last round's end unless this state is better."""
+        self._accept(self._assess())
+
+    def _accept(self, outcome: Assessment) -> float | None:
+        """The gain of an outcome that is kept, or None after undoing it."""
+        gain = outcome.gain_over(self.best)
+        self.parameters_settled = not self.posterior.joint.layout.leaves or gain < SETTLED_GAIN
+        is_no_worse = not self.best.is_good or gain > -3 * outcome.kl_noise
+        if gain > 0 or (outcome.is_good and is_no_worse):
+            self.best = outcome
+            self._remember()
+            return gain
+        assign(self.kept, self.saved)
+        return None
+
     def _assess(self, untrained: bool = False) -> Assessment:
-        refine = self.loss.refinement(self.posterior)
-        weighable = isinstance(self.posterior.family, ExplicitFamily | SemiImplicitFamily)
-        if weighable and refine is None:
-            return weigh(self.truth, untrained)
-        if untrained and (weighed := weigh(self.truth, untrained)).is_excellent:
-            return weighed
-        return drift(self.truth, refine)
+        truth = self.loss.truth_for(self.posterior)
+        reweight_modes(truth, untrained)
+        return self.loss.judge(truth, untrained)
+
+    def _heed_jumps(self) -> bool:
+        """If the density turns out to jump, start again with a gradient that can see it."""
+        if self.best.is_good or not self.posterior.look_for_jumps():
+            return False
+        self.loss.bound = ()
+        self.loss.bind(self.posterior)
+        self.best, self.culprit, self.rate = self._assess(), None, self.first_rate
+        self._begin()
+        return True
 
     def _blame(self) -> str:
         family = self.posterior.family
@@ -160,4 +173,5 @@ class Training:
         self._remember()
 
     def _remember(self) -> None:
-        self.saved = [tensor.detach().clone() for tensor in self.step.learned]
+        self.kept = [*self.step.learned, *self.step.settings]
+        self.saved = [tensor.detach().clone() for tensor in self.kept]

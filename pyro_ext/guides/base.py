@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoContinuous, AutoGuide
+from pyro.poutine import Trace
 from torch import Tensor
 
+from ..errors import first_line
 from ..families.base import Base
 from ..families.family import Family
+from ..flows import Layer
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, seeded
+from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
 from .posterior import FlatPosterior, FramedPosterior
 from .quantiles import marginal_quantiles
+from .state import frame_from_state, show_parameters, state_under
+from .watch import DataWatch
 
 FRAME_SIMULATIONS = 5000
 QUANTILE_DRAWS = 20_000
 QUANTILE_ELEMENTS = 2**25
 
 
-class FramedGuide(AutoGuide):
+class FramedGuide(AutoContinuous):
     """An autoguide that fits a frame on its first call, and trains a family within it.
 
     Args:
@@ -42,6 +48,9 @@ class FramedGuide(AutoGuide):
             default they cover the prior.
         create_plates: As for Pyro's autoguides.
     """
+
+    saved_options: ClassVar[tuple[str, ...]] = ("init_scale",)
+    """The arguments that a saved result records, each kept in an attribute of its own name."""
 
     def __init__(
         self,
@@ -55,8 +64,10 @@ class FramedGuide(AutoGuide):
             raise TypeError(f"model must be a callable Pyro model, not {type(model).__name__}.")
         if init_scale is not None and not 0 < init_scale < math.inf:
             raise ValueError(f"init_scale must be a positive number, not {init_scale!r}.")
-        super().__init__(model, create_plates=create_plates)
+        AutoGuide.__init__(self, model, create_plates=create_plates)
         self.init_loc_fn, self.init_scale = init_loc_fn, init_scale
+        self.loaded: dict[str, Tensor] = {}
+        self.watch = DataWatch()
 
     def build_family(self, base: Base) -> Family:
         """A family that starts out as ``base``."""
@@ -69,9 +80,21 @@ class FramedGuide(AutoGuide):
     def sample_auxiliary(self, name: str, fn: dist.TorchDistribution) -> Tensor:
         return pyro.sample(f"_{self._pyro_name}_{name}", fn, infer={"is_auxiliary": True})
 
+    def extension(self, dim: int, growths: int) -> list[Layer]:
+        """The layers to add after ``growths`` earlier additions; none if there are to be no more."""
+        return []
+
     def grow(self) -> bool:
         """Add capacity without changing the distribution. Returns whether any was added."""
-        return False
+        family, growths = self.posterior.family, self.posterior.growths
+        layers = self.extension(family.dim, int(growths))
+        family.head.prepend(layers, family.base.origin)
+        growths += bool(layers)
+        return bool(layers)
+
+    def is_rebuildable(self) -> bool:
+        """Whether ``saved_options`` describe the guide in full."""
+        return True
 
     @property
     def posterior(self) -> FramedPosterior:
@@ -94,30 +117,14 @@ class FramedGuide(AutoGuide):
             covers_data = not set(layout.unscored) <= layout.latents.keys()
             joint = joint.replace(stand_in=SimulatedDensity(joint, covers_data, FRAME_SIMULATIONS))
         frame = find_frame(joint, self.init_scale, learn_parameters)
-        self._modules["fitted"] = FramedPosterior(
-            joint.replace(placement=frame.centring), frame.whitening, self.build_family(frame.base)
-        )
-        self._prototype_frames = {
-            plate.name: plate._replace(size=layout.batch_sizes.get(plate.name, plate.size))
-            for latent in layout.latents.values()
-            for plate in latent.plates
-        }
+        self._adopt(joint, frame)
         return frame
 
     def prepare(self, *args: Any, **kwargs: Any) -> FramedPosterior:
-        """Set up if this is the first call, and show the parameters to Pyro's handlers."""
-        if "fitted" not in self._modules:
+        """Set up if need be, and show the parameters to Pyro's handlers."""
+        if "fitted" not in self._modules or self.watch.sees_new_data(self.posterior, args, kwargs):
             self._setup_prototype(*args, **kwargs)
-        store, parameters = pyro.get_param_store(), dict(self.posterior.named_parameters())
-        first = next(iter(parameters), "")
-        for number in itertools.count(1):
-            # The first name that no other guide holds, so that guides never share parameters.
-            prefix = self._pyro_name if number == 1 else f"{self._pyro_name}_{number}"
-            holder = store._params.get(f"{prefix}.{first}")
-            if holder is None or holder is parameters[first]:
-                break
-        for name, parameter in parameters.items():
-            pyro.param(f"{prefix}.{name}", parameter)
+        show_parameters(self._pyro_name, self.posterior)
         return self.posterior
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
@@ -125,31 +132,84 @@ class FramedGuide(AutoGuide):
         whole = unblocked(self.model if self.master is None else self.master().model)
         with torch.inference_mode(False):
             if whole is self.model:
-                self.set_up(LogJoint.of(program, self.init_loc_fn))
+                joint = LogJoint.of(program, self.init_loc_fn)
             else:
-                self.set_up(joint_of_part(program, whole, self.init_loc_fn))
+                joint = joint_of_part(program, whole, self.init_loc_fn)
+            if self.loaded:
+                self.restore(joint, self.loaded)
+            else:
+                self.set_up(joint)
+                self.posterior.look_for_jumps()
+
+    def restore(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
+        """Set up on ``joint`` from the ``state_dict`` of a posterior, with no search."""
+        previous = self._modules.get("fitted")
+        try:
+            with seeded(0):
+                self._adopt(joint, frame_from_state(joint.layout, state))
+                for _ in range(int(state["growths"])):
+                    self.grow()
+            self.posterior.load_state_dict(state)
+        except (KeyError, RuntimeError) as failure:
+            self._modules.pop("fitted", None)
+            self._modules.update({} if previous is None else {"fitted": previous})
+            raise ValueError(
+                f"This state is not that of an {type(self).__name__} with these options on this "
+                f"model: {first_line(failure)}"
+            ) from failure
+
+    def _adopt(self, joint: LogJoint, frame: Frame) -> None:
+        layout, family = joint.layout, self.build_family(frame.base)
+        posterior = FramedPosterior(
+            joint.replace(placement=frame.centring), frame.whitening, family
+        )
+        posterior.missed_modes.fill_(frame.missed_modes)
+        self._modules["fitted"], self.loaded = posterior, {}
+        self.watch = DataWatch(joint.program)
+        self._prototype_frames = {
+            plate.name: plate._replace(size=layout.batch_sizes.get(plate.name, plate.size))
+            for name in (*layout.latents, *joint.own_discrete)
+            for plate in layout.placings[name].plates
+        }
+        # NeuTraReparam reads the sites' names from the first, and the plates' dims from the second.
+        self.prototype_trace = Trace()
+        for name in layout.latents:
+            self.prototype_trace.add_node(name, type="latent")
+        self.plates = self._prototype_frames
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample every latent site. Takes the model's arguments."""
         posterior = self.prepare(*args, **kwargs)
         points, points_log_det = self.sample_points(posterior)
-        particles = points.shape[:-1]
-        values, log_det = posterior.joint.latents(points.reshape(-1, points.shape[-1]))
+        particles, rows = points.shape[:-1], points.reshape(-1, points.shape[-1])
+        values, log_det = posterior.joint.latents(rows)
+        discrete, log_prob = _draw_discrete(posterior.joint, rows, args, kwargs)
         if poutine.get_mask() is not False:
             # In a site of its own, out of reach of the masks and scales of the model's plates.
-            log_density = -log_det.reshape(particles) - points_log_det
+            log_density = (log_prob - log_det).reshape(particles) - points_log_det
             self.sample_auxiliary(
                 "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
             )
-        plates = self._create_plates(*args, **kwargs)
-        for name, latent in posterior.joint.layout.latents.items():
-            shape = torch.broadcast_shapes(latent.shape, particles + (1,) * latent.event_dim)
+        plates, values = self._create_plates(*args, **kwargs), values | discrete
+        for name, value in values.items():
+            own_plates, event_dim = posterior.joint.layout.placings[name]
+            shape = torch.broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
             with ExitStack() as stack:
-                for plate in latent.plates:
+                for plate in own_plates:
                     stack.enter_context(plates[plate.name])
-                value = pyro.subsample(values[name].reshape(shape), event_dim=latent.event_dim)
-                values[name] = pyro.sample(name, dist.Delta(value, event_dim=latent.event_dim))
+                value = pyro.subsample(value.reshape(shape), event_dim=event_dim)
+                values[name] = pyro.sample(name, dist.Delta(value, event_dim=event_dim))
         return values
+
+    def get_base_dist(self) -> dist.TorchDistribution:
+        """With ``get_transform``, what Pyro's ``NeuTraReparam`` needs to precondition NUTS."""
+        return NoiseDistribution(self.posterior.family.base)
+
+    def get_transform(self, *args: Any, **kwargs: Any) -> NoiseToUnconstrained:
+        return NoiseToUnconstrained(self.posterior)
+
+    def _unpack_latent(self, latent: Tensor) -> Iterator[tuple[dict[str, Any], Tensor]]:
+        return unpack(self.posterior.joint, latent)
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> FlatPosterior:
         """The distribution of the flat vector that the sites are computed from."""
@@ -175,12 +235,45 @@ class FramedGuide(AutoGuide):
             self._setup_prototype(*args, **kwargs)
         return self.posterior
 
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        destination.update({f"{prefix}fitted.{key}": value for key, value in self.loaded.items()})
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        own = state_under(state, f"{prefix}fitted.")
+        if own and "fitted" not in self._modules:
+            self.loaded = own  # It waits for the first call, which brings the model's arguments.
+            return
+        if own and _shapes(own) != _shapes(self.posterior.state_dict()):
+            self.restore(self.posterior.joint, own)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def __getstate__(self) -> dict[str, Any]:
         # AutoGuide's version takes the model away from the live guide.
         if "fitted" in self._modules:
-            for leaf in (*self.parameters(), *self.posterior.joint.layout.leaves):
+            for leaf in self.posterior.leaves():
                 leaf.__dict__.pop("unconstrained", None)
-        return {**self.__dict__, "master": None, "plates": {}}
+        return {**self.__dict__, "master": None, "plates": self._prototype_frames}
+
+
+def _shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in state.items()}
+
+
+def _draw_discrete(
+    joint: LogJoint, points: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Tensor], Tensor | float]:
+    """From their exact conditional, so that any ELBO is that of the continuous latents alone."""
+    names, program = joint.own_discrete, replace(joint.program, args=args, kwargs=kwargs)
+    if poutine.get_mask() is not False:
+        joint = joint.replace(program=program)
+    elif not joint.program.is_call(program):
+        # A prediction for other arguments concerns new rows, whose labels come from the prior.
+        names = [name for name in names if not joint.layout.placings[name].plates]
+    if not names:
+        return {}, 0.0
+    values, log_prob = joint.map(joint.draw_discrete, points)
+    return {name: values[name] for name in names if name in values}, log_prob
 
 
 def _accepts(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -59,6 +59,7 @@ class FlowGuide(FramedGuide):
     """
 
     default_layers = 6
+    saved_options = (*FramedGuide.saved_options, "num_layers")
 
     def __init__(self, model: Model, *, num_layers: int | None = None, **options: Any) -> None:
         if num_layers is not None:
@@ -72,32 +73,25 @@ class FlowGuide(FramedGuide):
 
     def build_family(self, base: Base) -> FlowFamily:
         dim = len(base.origin)
-        self.depth, self.growths = 0, 0
         # With nothing to condition on, a single coordinate gets its shape from a spline.
         stack: list[Layer] = [Elementwise(1, Spline())] if dim == 1 else []
-        stack += self._stack(dim, self.num_layers or self.default_layers)
+        stack += self._stack(dim, range(self.num_layers or self.default_layers))
         return FlowFamily(base, [*stack, *marginal_layers(dim)])
-
-    def grow(self) -> bool:
-        if self.num_layers is not None or self.growths == MAX_GROWTHS:
-            return False
-        self.growths += 1
-        family = self.posterior.family
-        family.head.prepend(self.extension(family.dim), family.base.origin)
-        return True
 
     def sample_points(self, posterior: FramedPosterior) -> tuple[Tensor, float]:
         return self.sample_auxiliary("latent", GuideSite(posterior)), 0.0
 
-    def extension(self, dim: int) -> list[Layer]:
-        """The layers that one growth adds."""
+    def extension(self, dim: int, growths: int) -> list[Layer]:
+        if self.num_layers is not None or growths == MAX_GROWTHS:
+            return []
+        return self.more_layers(dim, first_index=self.default_layers * (growths + 1))
+
+    def more_layers(self, dim: int, first_index: int) -> list[Layer]:
         if dim == 1:
             return [Elementwise(1, Spline())]
-        return self._stack(dim, self.default_layers)
+        return self._stack(dim, range(first_index, first_index + self.default_layers))
 
-    def _stack(self, dim: int, count: int) -> list[Layer]:
-        indices = range(self.depth, self.depth + count)
-        self.depth += count
+    def _stack(self, dim: int, indices: range) -> list[Layer]:
         return [layer for index in indices for layer in self.layer(dim, index)]
 
 
@@ -121,6 +115,8 @@ class AutoRadialFlow(FlowGuide):
 
 class CouplingGuide(FlowGuide):
     """A ``FlowGuide`` of coupling layers, whose networks have ``hidden_dim`` hidden units."""
+
+    saved_options = (*FlowGuide.saved_options, "hidden_dim")
 
     def __init__(self, model: Model, *, hidden_dim: int = 32, **options: Any) -> None:
         require_count("hidden_dim", hidden_dim)
@@ -181,9 +177,10 @@ class AutoFlow(CouplingGuide):
     def layer(self, dim: int, index: int) -> list[Layer]:
         return self.coupling(dim, index)
 
-    def extension(self, dim: int) -> list[Layer]:
-        self.depth += self.default_layers
-        return richer_couplings(dim, self.depth - self.default_layers, self.hidden_dim)
+    def more_layers(self, dim: int, first_index: int) -> list[Layer]:
+        return (
+            richer_couplings(dim, first_index, self.hidden_dim) if self.own_layers is None else []
+        )
 
     def build_family(self, base: Base) -> FlowFamily:
         if self.own_layers is None:
@@ -202,5 +199,5 @@ class AutoFlow(CouplingGuide):
             ) from failure
         return family
 
-    def grow(self) -> bool:
-        return self.own_layers is None and super().grow()
+    def is_rebuildable(self) -> bool:
+        return self.own_layers is None

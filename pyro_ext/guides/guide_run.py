@@ -51,6 +51,7 @@ class GuideRun(Visitor):
         self.values: dict[str, Tensor] = {}
         self.noises: dict[str, Tensor] = {}
         self.pieces: dict[str, Tensor] = {}
+        self.unreparameterised: list[str] = []
         self.log_probs: list[Tensor] = []
         self.log_dets: list[Tensor] = []
 
@@ -62,12 +63,8 @@ class GuideRun(Visitor):
         if isinstance(innermost(fn), MixingNoise):
             value = fn.rsample() if self.mixing is None else self.mixing.take(shape)
             self.noises[name] = value
-        elif not fn.has_rsample:
-            raise UnsupportedModelError(
-                f"Guide site '{name}' cannot be reparameterised, which this loss needs. Give it a "
-                "distribution with rsample, or use Trace_ELBO."
-            )
         else:
+            self.unreparameterised += [] if fn.has_rsample else [name]
             value = self._score(site, shape) if self.scored else draw(fn, self.row)
         self.values[name] = value
         return value
@@ -75,6 +72,8 @@ class GuideRun(Visitor):
     def observed(self, site: Message) -> None:
         """A ``Delta`` carries minus the log-determinant of the map that led to its value."""
         self.values[site["name"]] = site["value"]
+        if site["is_observed"] and site["name"] in self.layout.placings:
+            return  # A guide that is a handler runs the model, whose data and factors come by.
         log_density = site_log_density(site, site["value"]) if self.scored else None
         self.log_dets += [] if log_density is None else [-log_density]
 
@@ -127,4 +126,4 @@ class FirstRun(GuideRun):
         self.found: dict[str, Parameter] = {}
 
     def _pyro_post_param(self, site: Message) -> None:
-        self.found[site["name"]] = Parameter.at(site)
+        Parameter.at(site).file_in(self.found, site["name"])

@@ -38,6 +38,7 @@ class DensityFreeGuide(FramedGuide):
     """
 
     default_couplings: int
+    saved_options = (*FramedGuide.saved_options, "hidden_dim", "num_couplings")
 
     def __init__(
         self,
@@ -54,20 +55,13 @@ class DensityFreeGuide(FramedGuide):
         self.hidden_dim, self.num_couplings = hidden_dim, num_couplings
 
     def build_head(self, dim: int) -> list[Layer]:
-        self.growths = 0
         count = self.default_couplings if self.num_couplings is None else self.num_couplings
         return [*self._couplings(dim, count), *marginal_layers(dim)]
 
-    def grow(self) -> bool:
-        if self.growths or self.num_couplings is not None:
-            return False
-        self.growths += 1
-        family = self.posterior.family
-        family.head.prepend(self.extension(family.dim), family.base.origin)
-        return True
+    def extension(self, dim: int, growths: int) -> list[Layer]:
+        return [] if growths or self.num_couplings is not None else self.more_layers(dim)
 
-    def extension(self, dim: int) -> list[Layer]:
-        """The layers that growth adds."""
+    def more_layers(self, dim: int) -> list[Layer]:
         return self._couplings(dim, COUPLINGS)
 
     def _couplings(self, dim: int, count: int) -> list[Layer]:
@@ -93,6 +87,7 @@ class AutoImplicit(DensityFreeGuide):
     """
 
     default_couplings = COUPLINGS
+    saved_options = (*DensityFreeGuide.saved_options, "extra_noise")
 
     def __init__(
         self,
@@ -119,7 +114,10 @@ class AutoImplicit(DensityFreeGuide):
             blocks = [GatedResidual(dim, self._own_network(network, base.origin))]
         return ImplicitFamily(base, self.extra_noise, blocks, self.build_head(dim))
 
-    def extension(self, dim: int) -> list[Layer]:
+    def is_rebuildable(self) -> bool:
+        return self.template == (None,)
+
+    def more_layers(self, dim: int) -> list[Layer]:
         return richer_couplings(dim, COUPLINGS, self.hidden_dim)
 
     def _own_network(self, network: Any, like: Tensor) -> nn.Module:

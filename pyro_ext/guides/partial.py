@@ -32,17 +32,25 @@ def joint_of_part(part: Program, whole_model: Model, init_loc_fn: InitFn | None)
 
     A blocked model hides its data too, so the density comes from the whole model.
     """
-    own = inspect(part, init_loc_fn).latents.keys()
+    exposed = inspect(part, init_loc_fn)
+    own = exposed.latents.keys()
     whole = dataclasses.replace(part, model=whole_model)
     discrete = _DiscreteDraws.of(whole)
     if discrete:
-        # A posterior given random labels would be narrow and misplaced; the prior is a safe start.
+        # These cannot be summed out. Given random values the posterior would be narrow and
+        # misplaced, so the prior is a safer start.
         whole = Program(
             poutine.block(whole_model, hide_types=["observe"]), part.args, part.kwargs, discrete
         )
     joint = LogJoint.of(whole, init_loc_fn)
+    hidden = frozenset(joint.layout.discrete.keys() - exposed.discrete.keys())
     if joint.layout.latents.keys() <= own:
-        return joint
+        return joint.replace(hidden=hidden)
+    for name in exposed.discrete:
+        raise UnsupportedModelError(
+            f"Discrete site '{name}' is drawn given all the other latents, and this guide sees only "
+            "some. Hide it with poutine.block, and use TraceEnum_ELBO."
+        )
     frame = find_frame(joint)
     noise = frame.base.sample(2)
     noise[0] = 0
@@ -54,7 +62,7 @@ def joint_of_part(part: Program, whole_model: Model, init_loc_fn: InitFn | None)
         )
         for row in range(2)
     )
-    joint = LogJoint.of(typical, init_loc_fn)
+    joint = LogJoint.of(typical, init_loc_fn).replace(hidden=hidden)
     _refuse_borrowed_supports(joint, joint.replace(program=other))
     return joint
 
@@ -82,6 +90,6 @@ class _DiscreteDraws(Visitor):
 
     def latent(self, site: Message) -> Tensor:
         value = site["fn"].sample()
-        if elementary_support(site["fn"]).is_discrete:
+        if elementary_support(site["fn"]).is_discrete and not site["fn"].has_enumerate_support:
             self.draws[site["name"]] = value
         return value

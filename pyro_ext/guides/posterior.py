@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,9 +19,10 @@ from ..frame.whitening import Whitening
 from ..joint.log_joint import LogJoint
 from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
 from ..joint.program import Program
+from ..joint.smoothness import has_jumps
 from ..objectives.base import path_log_prob
 
-DRAW_CHUNK_ELEMENTS = 2**20
+DRAW_CHUNK_ELEMENTS, JUMP_DRAWS = 2**20, 512
 
 Refinement = Callable[[Tensor], Tensor]
 
@@ -29,9 +30,17 @@ Refinement = Callable[[Tensor], Tensor]
 class Posterior(nn.Module):
     """noise -> ``family`` -> x -> ``points`` -> ``joint`` -> the model's sites."""
 
+    growths: Tensor
+    """How often capacity was added."""
+    missed_modes: Tensor
+    has_jumps: Tensor
+    """Whether the model's density is known to be discontinuous."""
+
     def __init__(self, joint: LogJoint, family: Family) -> None:
         super().__init__()
         self.joint, self.family = joint, family
+        for name in ("growths", "missed_modes", "has_jumps"):
+            self.register_buffer(name, torch.tensor(0, device=family.base.origin.device))
 
     def points(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The log joint's points, and the log-determinant of the map to them."""
@@ -48,22 +57,52 @@ class Posterior(nn.Module):
         for start in range(0, count, size):
             yield self.family.noise(min(size, count - start))
 
-    def sites(self, x: Tensor) -> dict[str, Tensor]:
-        return self.joint.sites(self.points(x)[0])
+    def sites(self, x: Tensor, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        return self.joint.sites(self.points(x)[0], names)
 
     @torch.no_grad()
-    def sample(self, count: int, refine: Refinement | None = None) -> dict[str, Tensor]:
+    def look_for_jumps(self) -> bool:
+        """Returns whether it found the first."""
+        if self.has_jumps or self.joint.is_random or self.joint.layout.unscored:
+            return False
+        draws = self.family.draw(
+            self.family.noise(JUMP_DRAWS // (8 if self.joint.loop_reason else 1))
+        )
+        return bool(
+            self.has_jumps.fill_(has_jumps(Target(self, self.joint).value_and_score, draws))
+        )
+
+    def draws(self, count: int) -> Iterator[Tensor]:
+        """Chunks of ``x``, ``count`` rows in all. Any that a jump rules out are drawn again."""
+        while count:
+            before = count
+            for noise in self.noise_chunks(max(count, 64) if self.has_jumps else count):
+                x = self.family.draw(noise)
+                if self.has_jumps:
+                    x = x[Target(self, self.joint).value(x) != -torch.inf][:count]
+                count -= len(x)
+                if len(x):
+                    yield x
+            if count == before:
+                raise RuntimeError("The model gives every draw of this guide a density of zero.")
+
+    @torch.no_grad()
+    def sample(self, count: int) -> dict[str, Tensor]:
         """Draws of the latent and deterministic sites, along a new first dimension."""
-        draws: dict[str, Tensor] = {}
-        start = 0
-        for noise in self.noise_chunks(count):
-            x = self.family.draw(noise)
-            for name, values in self.sites(x if refine is None else refine(x)).items():
-                if name not in draws:
-                    draws[name] = values.new_empty((count, *values.shape[1:]))
-                draws[name][start : start + len(noise)] = values
-            start += len(noise)
-        return draws
+        return collect(map(self.sites, self.draws(count)), count)
+
+
+def collect(chunks: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
+    """Join chunks of ``count`` rows in all, holding only one at a time."""
+    joined: dict[str, Tensor] = {}
+    start = 0
+    for chunk in chunks:
+        for name, values in chunk.items():
+            if name not in joined:
+                joined[name] = values.new_empty((count, *values.shape[1:]))
+            joined[name][start : start + len(values)] = values
+        start += len(next(iter(chunk.values()), ()))
+    return joined
 
 
 class FramedPosterior(Posterior):
@@ -144,6 +183,11 @@ class GuideSite(FlatPosterior):
     """
 
     draw: Tensor | None = None
+
+    @property
+    def has_rsample(self) -> bool:  # type: ignore[override]
+        """A path gradient is blind to jumps, so Pyro must then use the score function."""
+        return not self.posterior.has_jumps
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         family = self.posterior.family

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import NoDensityError, UnsupportedModelError
+from ..errors import NeedsPyroError, NoDensityError, UnsupportedModelError, first_line
 from ..families.base import Base
 from ..families.explicit import ExplicitFamily
 from ..families.family import Family
 from ..families.semi_implicit import SemiImplicitFamily
 from ..joint.forward import locate
-from ..joint.log_joint import LogJoint, first_line
+from ..joint.log_joint import LogJoint
 from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
 from ..joint.program import Model, Program, distinct_leaves
 from .guide_run import FirstRun, GuideRun
@@ -31,12 +31,12 @@ class WrittenGuide:
         self._program().run(first, validate=True)
         self.parameters = first.found
         runs = [first, *(self.run(self.like, scored=False) for _ in range(3))]
-        for name, value in first.latents().items():
-            if all(torch.equal(value, run.latents()[name]) for run in runs):
-                raise UnsupportedModelError(
-                    f"The guide gives site '{name}' a point estimate, which this loss cannot "
-                    "train. Give it a distribution, or use Trace_ELBO in SVI."
-                )
+        self.point_estimates = [
+            name
+            for name, value in first.latents().items()
+            if all(torch.equal(value, run.latents()[name]) for run in runs)
+        ]
+        self.unreparameterised = first.unreparameterised
         self.mixing_dim = sum(noise.numel() for noise in first.noises.values())
 
     def run(self, row: Tensor, *given: Tensor | None, scored: bool = True) -> GuideRun:
@@ -46,6 +46,14 @@ class WrittenGuide:
 
     def map(self, function: Callable[..., Any], *batches: Tensor) -> Any:
         return self.joint.map(function, *batches)
+
+    def require_path_gradients(self) -> None:
+        faults = [f"'{name}' cannot be reparameterised" for name in self.unreparameterised]
+        faults += [f"'{name}' is a point estimate" for name in self.point_estimates]
+        if faults:
+            raise NeedsPyroError(
+                f"This loss cannot train the guide, as its site {faults[0]}. Use Trace_ELBO."
+            )
 
     def require_conditional_density(self) -> None:
         """Refuse unless the mixing noise and the random sites tell the whole story of a draw."""
@@ -167,11 +175,16 @@ FAMILIES: dict[type[Family], Callable[[WrittenGuide], Family]] = {
 
 
 class WrittenPosterior(Posterior):
-    """``guide`` as a family of the given kind. It has no frame, and starts where the guide does."""
+    """``guide`` as a family of the given kind, or with none as one that Pyro's own loss trains.
 
-    def __init__(self, joint: LogJoint, guide: Model, kind: type[Family]) -> None:
+    It has no frame, and starts where the guide does.
+    """
+
+    def __init__(self, joint: LogJoint, guide: Model, kind: type[Family] | None) -> None:
         written = WrittenGuide(joint, guide)
-        super().__init__(joint, FAMILIES[kind](written))
+        if kind is not None:
+            written.require_path_gradients()
+        super().__init__(joint, FAMILIES[kind or Family](written))
         self.written = written
         try:
             self.points(self.family.draw(self.family.noise(2)))

@@ -26,15 +26,18 @@ COMPACTABLE = {
 SMALLEST_COMPACTED = 64
 
 
+def reinterpreted_dims(fn: Distribution) -> int:
+    """How many event dimensions ``to_event`` made."""
+    return len(fn.event_shape) - len(innermost(fn).event_shape)
+
+
 def batch_shape_of_elements(fn: Distribution) -> torch.Size:
     """The batch shape of ``fn`` with every ``to_event`` undone."""
-    reinterpreted = len(fn.event_shape) - len(innermost(fn).event_shape)
-    return fn.batch_shape + fn.event_shape[:reinterpreted]
+    return fn.batch_shape + fn.event_shape[: reinterpreted_dims(fn)]
 
 
 def site_mask(site: Message) -> Mask:
     """Which elements of ``batch_shape_of_elements`` count towards the joint."""
-    inner = innermost(site["fn"])
     masks = [(site["mask"], site["fn"])] + [
         (fn._mask, fn) for fn in wrapped(site["fn"]) if isinstance(fn, dist.MaskedDistribution)
     ]
@@ -43,14 +46,24 @@ def site_mask(site: Message) -> Mask:
         if mask is False:
             return False
         if isinstance(mask, Tensor):
-            mask = pad_right(mask, len(fn.event_shape) - len(inner.event_shape))
+            mask = pad_right(mask, reinterpreted_dims(fn))
             combined = mask if combined is True else combined & mask
     return combined
 
 
 def site_log_density(site: Message, value: Tensor, check_support: bool = False) -> Tensor | None:
     """The scaled and masked log density, summed. ``None`` if the site is masked out whole."""
-    mask, outer, fn = site_mask(site), site["fn"], innermost(site["fn"])
+    terms, scale = site_log_terms(site, value, check_support), site["scale"]
+    if terms is None:
+        return None
+    if isinstance(scale, Tensor):
+        return (terms * pad_right(scale, reinterpreted_dims(site["fn"]))).sum()
+    return terms.sum() if scale == 1 else terms.sum() * scale
+
+
+def site_log_terms(site: Message, value: Tensor, check_support: bool = False) -> Tensor | None:
+    """The masked log density of each element of ``batch_shape_of_elements``, unscaled."""
+    mask, fn = site_mask(site), innermost(site["fn"])
     if mask is False:
         return None
     if mask is not True:
@@ -62,13 +75,10 @@ def site_log_density(site: Message, value: Tensor, check_support: bool = False) 
         terms = torch.where(inside, terms, -torch.inf)
     if mask is not True:
         terms = torch.where(mask, terms, 0.0)
-    shape = batch_shape_of_elements(outer)
+    shape = batch_shape_of_elements(site["fn"])
     if terms.shape != shape:
         terms = torch.broadcast_tensors(terms, terms.new_empty(()).expand(shape))[0]
-    scale = site["scale"]
-    if isinstance(scale, Tensor):
-        return (terms * pad_right(scale, len(shape) - len(outer.batch_shape))).sum()
-    return terms.sum() if scale == 1 else terms.sum() * scale
+    return terms
 
 
 def compact(tensor: Tensor) -> Tensor:

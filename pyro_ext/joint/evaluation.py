@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from ..errors import UnsupportedModelError
-from .densities import Message, site_log_density
+from .densities import Message, batch_shape_of_elements, site_log_density, site_log_terms
+from .elimination import Elimination, Enumerator
 from .layout import Layout
-from .program import Finished, Visitor
-from .supports import bijection_onto
+from .program import Finished, Program, Visitor
+from .supports import bijection_onto, finite_support
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -32,7 +33,8 @@ class Placement(Protocol):
 class Evaluation(Visitor):
     """Gives each latent its value in ``given``, and gathers values and log densities.
 
-    With ``last`` set, the run computes no density and ends after that site.
+    With ``last`` set, the run computes no density and ends after that site. Discrete latents take
+    their ``assigned`` values, or else their initial ones; with no assignment they are summed out.
     """
 
     def __init__(
@@ -41,22 +43,44 @@ class Evaluation(Visitor):
         given: Mapping[str, Tensor],
         last: str | None = None,
         minibatched: Collection[str] = (),
+        assigned: Mapping[str, Tensor] | None = None,
     ) -> None:
         super().__init__(layout.parameters, {*layout.minibatched, *minibatched})
-        self.layout, self.given, self.last = layout, given, last
+        self.layout, self.given, self.last, self.assigned = layout, given, last, assigned or {}
         self.values: dict[str, Tensor] = {}
         self.log_densities: dict[str, Tensor] = {}
+        enumerates = layout.discrete and assigned is None and last is None and not layout.cases
+        self.elimination = Elimination(layout.batch_dims) if enumerates else None
+        self.unfiled: Tensor | None = None
+
+    def of(self, program: Program) -> Self:
+        """Run the model, and refuse a run that skipped a latent."""
+        program.run(self)
+        if self.last not in self.values:
+            for name in {*self.layout.latents, *self.layout.discrete} - self.values.keys():
+                raise changing_site(name)
+        if self.elimination is not None:
+            totals = list(self.elimination.totals())
+            self.log_densities[next(iter(self.layout.discrete))] = total(totals, totals[0])
+        return self
+
+    def outer_handler(self) -> Any:
+        if self.elimination is None:
+            return super().outer_handler()
+        return Enumerator(first_available_dim=-1 - self.layout.batch_dims)
 
     def choose(self, site: Message) -> tuple[Tensor, Tensor]:
         """The value at which the prior is scored, and the one that the model receives."""
         return self.given[site["name"]], self.given[site["name"]]
 
-    def latent(self, site: Message) -> Tensor:
+    def latent(self, site: Message) -> Tensor | None:
         name, fn = site["name"], site["fn"]
+        if name in self.layout.discrete:
+            return self._discrete(site)
         latent = self.layout.latents.get(name)
         if latent is None:
             raise changing_site(name)
-        if fn.batch_shape + fn.event_shape != latent.shape:
+        if fn.batch_shape + fn.event_shape != latent.shape and self.elimination is None:
             raise UnsupportedModelError(
                 f"Site '{name}' had shape {tuple(latent.shape)} when the guide was set up, and now "
                 f"has {tuple(fn.batch_shape + fn.event_shape)}. Build a new guide for these data."
@@ -74,16 +98,42 @@ class Evaluation(Visitor):
         if self.last is not None and site["name"] in self.layout.order:
             self._record(site["name"], site["value"].clone())
 
-    def finish(self) -> None:
-        """Refuse a run that skipped a latent."""
-        for name in self.layout.latents.keys() - self.values.keys():
-            raise changing_site(name)
+    def _discrete(self, site: Message) -> Tensor | None:
+        name, known = site["name"], self.layout.discrete[site["name"]]
+        if self.elimination is not None:
+            site["infer"].update(enumerate="parallel", expand=False, num_samples=None)
+            return None
+        if batch_shape_of_elements(site["fn"]) != known.batch_shape or (
+            self.layout.cases and len(finite_support(site["fn"])) != len(known.support)
+        ):
+            raise UnsupportedModelError(
+                f"The shape or support of discrete site '{name}' differs between runs. Keep both "
+                "fixed, and give impossible values a probability of zero."
+            )
+        value = self.assigned.get(name, known.initial)
+        self._score(site, value, check_support=False)
+        self._record(name, value)
+        return value.clone()
 
     def _score(self, site: Message, value: Tensor, check_support: bool) -> None:
-        if self.last is None and site["name"] not in self.layout.unscored:
-            log_density = site_log_density(site, value, check_support)
-            if log_density is not None:
-                self.log_densities[site["name"]] = log_density
+        if self.last is not None or site["name"] in self.layout.unscored:
+            return
+        if self.elimination is not None:
+            self.unfiled = site_log_terms(site, value, check_support)
+        elif (log_density := site_log_density(site, value, check_support)) is not None:
+            self.log_densities[site["name"]] = log_density
+
+    def _pyro_post_sample(self, site: Message) -> None:
+        """Only now has the enumerator said what the site's extra dimensions stand for."""
+        if self.elimination is None:
+            return
+        if site["name"] in self.layout.discrete:
+            self.elimination.add_variable(site)
+            self._score(site, site["value"], check_support=False)
+            self.values[site["name"]] = site["value"]
+        if self.unfiled is not None:
+            self.elimination.add_terms(site, self.unfiled)
+            self.unfiled = None
 
     def _record(self, name: str, value: Tensor) -> None:
         self.values[name] = value
@@ -105,13 +155,15 @@ class FlatEvaluation(Evaluation):
         point: Tensor,
         nudge: Tensor | None = None,
         last: str | None = None,
+        assigned: Mapping[str, Tensor] | None = None,
     ) -> None:
-        super().__init__(layout, layout.split(point), last)
-        self.placement = placement
+        super().__init__(layout, layout.split(point), last, assigned=assigned)
+        self.placement, self.point = placement, point
         self.nudges = None if nudge is None else layout.split(nudge)
         self.unconstrained: dict[str, Tensor] = {}
         self.priors: dict[str, Distribution] = {}
         self.log_dets: dict[str, Tensor] = {}
+        self.placement_log_dets: list[Tensor] = []
 
     def choose(self, site: Message) -> tuple[Tensor, Tensor]:
         name, fn = site["name"], site["fn"]
@@ -119,6 +171,7 @@ class FlatEvaluation(Evaluation):
         free, log_det = self.given[name].to(dtype), None
         if self.placement is not None:
             free, log_det = self.placement.place(name, fn, free)
+            self.placement_log_dets += [] if log_det is None else [log_det]
         idle = self.layout.idle.get(name)
         if idle is not None:
             # With no density of their own these would drift for ever: give them a standard normal.
@@ -139,7 +192,7 @@ class FlatEvaluation(Evaluation):
 
 def changing_site(name: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"Latent site '{name}' exists on some runs of the model and not on others. Sample it on "
+        f"Site '{name}' exists on some runs of the model and not on others. Sample it on "
         "every run, and branch only on how its value is used."
     )
 

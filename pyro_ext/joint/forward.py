@@ -77,10 +77,13 @@ class _Locator(Visitor):
         self.log_dets: list[Tensor] = []
 
     def choose(self, site: Message) -> Tensor:
-        return self.given[site["name"]]
+        discrete = self.joint.layout.discrete.get(site["name"])
+        return self.given[site["name"]] if discrete is None else discrete.initial
 
     def latent(self, site: Message) -> Tensor:
         name, fn, placement = site["name"], site["fn"], self.joint.placement
+        if name in self.joint.layout.discrete:
+            return self.choose(site)
         if name not in self.joint.layout.latents:
             raise changing_site(name)
         value, transform = self.choose(site), bijection_onto(fn)

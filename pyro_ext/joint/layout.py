@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -16,7 +16,13 @@ from ..errors import UnsupportedModelError
 from .densities import Message, batch_shape_of_elements, pad_right, site_log_density, site_mask
 from .priors import is_correlated, location_and_scale, typical_range
 from .program import Parameter, Program, Visitor, distinct_leaves
-from .supports import bijection_onto, declared_support, elementary_support, innermost
+from .supports import (
+    bijection_onto,
+    declared_support,
+    elementary_support,
+    finite_support,
+    innermost,
+)
 
 InitFn = Callable[[Message], Tensor | None]
 
@@ -27,8 +33,6 @@ class Latent:
 
     name: str
     shape: torch.Size
-    event_dim: int
-    plates: tuple[CondIndepStackFrame, ...]
     initial: Tensor
     spread: Tensor
     moving_prior: tuple[Tensor, Tensor] | None
@@ -36,11 +40,45 @@ class Latent:
     correlated_prior: bool
 
 
+@dataclass(frozen=True)
+class Discrete:
+    """A discrete latent site with a finite support, which is summed out."""
+
+    batch_shape: torch.Size
+    """With every ``to_event`` undone."""
+    support: Tensor
+    """The values that one element can take, along the first dimension."""
+    initial: Tensor
+
+    def pick(self, index: Tensor) -> Tensor:
+        return self.support[index.reshape(-1)].reshape(self.initial.shape)
+
+    def random_index(self) -> Tensor:
+        return torch.randint(len(self.support), self.batch_shape, device=self.support.device)
+
+
+class Placing(NamedTuple):
+    """How the dimensions of a site's value relate to plates."""
+
+    plates: tuple[CondIndepStackFrame, ...]
+    event_dim: int
+
+
 @dataclass
 class Layout:
     """The fixed structure of a model."""
 
     latents: dict[str, Latent] = field(default_factory=dict)
+    discrete: dict[str, Discrete] = field(default_factory=dict)
+    cases: list[dict[str, Tensor]] = field(default_factory=list)
+    """Every joint value of the discrete sites, if they cannot be enumerated in parallel."""
+    observed: dict[str, Tensor] = field(default_factory=dict)
+    """The data. Factors are not among them."""
+    placings: dict[str, Placing] = field(default_factory=dict)
+    batch_dims: int = 0
+    """The most that any site has."""
+    is_scaled: bool = False
+    """Whether any site is scaled, as a minibatch is."""
     order: list[str] = field(default_factory=list)
     """The latent and deterministic sites, as the model meets them."""
     parameters: dict[str, Parameter] = field(default_factory=dict)
@@ -89,11 +127,21 @@ def inspect(program: Program, init_loc_fn: InitFn | None = None) -> Layout:
     inspector = _Inspector(program, init_loc_fn)
     try:
         return inspector.survey()
-    except (RuntimeError, ValueError, IndexError):
+    except (RuntimeError, ValueError, IndexError) as failure:
+        if "numpy() on Tensor that requires grad" in str(failure) and inspector.layout.latents:
+            raise cut_gradient(list(inspector.layout.latents)) from failure
         if not inspector.batch_sizes:
             raise
     # The model is handed one minibatch of data, so its plates must keep their size.
     return _Inspector(program, init_loc_fn, set(inspector.batch_sizes)).survey()
+
+
+def cut_gradient(suspects: list[str]) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"The gradient of site {' or '.join(map(repr, suspects[-5:]))} is cut, as by .item(), "
+        ".detach(), math or NumPy, so the fit would be wrong. Compute with torch's functions. A "
+        "simulator may detach its inputs if it is observed with pyro_ext.implicit_sample."
+    )
 
 
 class _Inspector(Visitor):
@@ -138,6 +186,10 @@ class _Inspector(Visitor):
 
     def latent(self, site: Message) -> Tensor:
         name, fn = site["name"], site["fn"]
+        self._refuse_partial_plates(site)
+        self.layout.order.append(name)
+        if elementary_support(fn).is_discrete:
+            return self._discrete(site)
         transform = self._bijection(site)
         with torch.no_grad():
             initial, spread = typical_range(fn, transform, self.like)
@@ -151,32 +203,52 @@ class _Inspector(Visitor):
         if isinstance(mask, Tensor):
             hidden = pad_right(~mask, initial.dim() - len(batch_shape_of_elements(fn)))
             self.layout.masked[name] = hidden.expand(initial.shape)
-        prior = location_and_scale(fn) if mask is True else None
+        # After a discrete site the prior may differ between its values, so it cannot centre.
+        prior = location_and_scale(fn) if mask is True and not self.layout.discrete else None
         moves = prior is not None and any(tensor.requires_grad for tensor in prior)
         value = transform(initial.clone().requires_grad_()).clone()
         self.layout.latents[name] = Latent(
             name,
             value.shape,
-            len(fn.event_shape),
-            tuple(
-                frame for frame in site["cond_indep_stack"] if frame.vectorized and frame.size > 0
-            ),
             initial,
             spread,
             (prior[0].detach(), prior[1].detach()) if prior and moves else None,
             is_correlated(fn),
         )
-        self.layout.order.append(name)
         self._score(site, value)
         return value
 
     def observed(self, site: Message) -> None:
         if site["name"] not in self.fixed:
             _check_data(site)
+            if site_mask(site) is not False and not isinstance(
+                innermost(site["fn"]), dist.Unit | dist.Delta
+            ):
+                self.layout.observed[site["name"]] = site["value"].detach()
         self._score(site, site["value"])
 
     def deterministic(self, site: Message) -> None:
         self.layout.order.append(site["name"])
+        self._place(site)
+
+    def _discrete(self, site: Message) -> Tensor:
+        try:
+            support = finite_support(site["fn"])
+        except NotImplementedError:
+            raise UnsupportedModelError(
+                f"Latent site '{site['name']}' is discrete, and its values cannot be enumerated. "
+                "Give it a finite support, as with Categorical, or sum it out, or observe it."
+            ) from None
+        value = site["fn"].sample()
+        self.layout.discrete[site["name"]] = Discrete(
+            batch_shape_of_elements(site["fn"]), support, value
+        )
+        self._score(site, value)
+        return value.clone()
+
+    def _place(self, site: Message) -> None:
+        plates = tuple(f for f in site["cond_indep_stack"] if f.vectorized and f.size > 0)
+        self.layout.placings[site["name"]] = Placing(plates, len(site["fn"].event_shape))
 
     def _score(self, site: Message, value: Tensor) -> None:
         if site["name"] in self.names:
@@ -184,6 +256,12 @@ class _Inspector(Visitor):
                 f"Site '{site['name']}' is sampled twice in one run. Give each site its own name."
             )
         self.names.add(site["name"])
+        self._place(site)
+        layout, fn = self.layout, site["fn"]
+        layout.batch_dims = max(
+            layout.batch_dims, len(fn.batch_shape), value.dim() - len(fn.event_shape)
+        )
+        layout.is_scaled |= isinstance(site["scale"], Tensor) or site["scale"] != 1
         if _support_moves(site["fn"]):
             self.layout.bounded_by_latents.add(site["name"])
         try:
@@ -192,22 +270,19 @@ class _Inspector(Visitor):
             self.layout.unscored.append(site["name"])
 
     def _pyro_post_param(self, site: Message) -> None:
-        self.layout.parameters[site["name"]] = Parameter.at(site)
+        Parameter.at(site).file_in(self.layout.parameters, site["name"])
 
-    def _bijection(self, site: Message) -> torch.distributions.Transform:
-        name, support = site["name"], elementary_support(site["fn"])
+    def _refuse_partial_plates(self, site: Message) -> None:
+        name = site["name"]
         for frame in site["cond_indep_stack"]:
             if frame.full_size is not None and frame.size < frame.full_size:
                 raise UnsupportedModelError(
                     f"Latent site '{name}' is in plate '{frame.name}', of which the model sees "
                     "only some rows. Pass all of the data, and select rows with subsample_size."
                 )
-        if support.is_discrete:
-            raise UnsupportedModelError(
-                f"Latent site '{name}' is discrete. Sum it out, for example with "
-                "MixtureSameFamily or pyro.factor, or observe it. In SVI you can also hide it from "
-                "the guide with poutine.block and enumerate it with TraceEnum_ELBO."
-            )
+
+    def _bijection(self, site: Message) -> torch.distributions.Transform:
+        name, support = site["name"], elementary_support(site["fn"])
         try:
             return bijection_onto(site["fn"])
         except NotImplementedError:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..errors import UnsupportedModelError
-from .evaluation import Evaluation, FlatEvaluation, Placement, total
+from ..errors import UnsupportedModelError, first_line
+from .discrete import plan_summation
+from .elimination import draw_index
+from .evaluation import Evaluation, FlatEvaluation, Placement, changing_site, total
 from .layout import InitFn, Layout, inspect
 from .program import Program, quiet_vmap, seeded
+from .smoothness import refuse_cut_gradients
 
 T = TypeVar("T")
 
@@ -44,6 +48,8 @@ class LogJoint:
     layout: Layout
     placement: Placement | None = None
     stand_in: StandIn | None = None
+    hidden: frozenset[str] = frozenset()
+    """Discrete sites that are summed out here, but that the guide must leave to others."""
     loop_reason: str | None = None
     is_random: bool = False
     """Whether the model draws random numbers of its own."""
@@ -57,6 +63,8 @@ class LogJoint:
         initial = joint.layout.flatten(lambda latent: latent.initial)
         spread = joint.layout.flatten(lambda latent: latent.spread).clamp(max=1)
         points = initial + spread * torch.randn(4, len(initial)).to(initial)
+        if joint.layout.discrete:
+            plan_summation(program, joint.layout, points[0])
         try:
             values = joint.value_and_gradient(points)[0]
             joint.sites(points[:2])
@@ -69,10 +77,17 @@ class LogJoint:
         is_random = not torch.allclose(values, again, rtol=1e-6, atol=1e-6, equal_nan=True)
         if joint.layout.masked:
             joint.layout.idle = joint._idle_elements(points)
+        if not joint.layout.unscored:
+            repeatable = joint.replace(noise_seed=0) if is_random else joint
+            refuse_cut_gradients(repeatable.value_and_gradient, joint.layout, points)
         return joint.replace(is_random=is_random)
 
     def replace(self, **changes: Any) -> LogJoint:
         return dataclasses.replace(self, **changes)
+
+    @property
+    def own_discrete(self) -> list[str]:
+        return [name for name in self.layout.discrete if name not in self.hidden]
 
     @property
     def chunk_size(self) -> int:
@@ -83,21 +98,43 @@ class LogJoint:
 
     def __call__(self, points: Tensor, nudges: Tensor | None = None) -> Tensor:
         def log_joint(point: Tensor, nudge: Tensor | None = None) -> Tensor:
-            run = self.run(point, nudge)
-            return total([*run.log_densities.values(), *run.log_dets.values()], point)
+            return self._over_cases(lambda case: _log_joint(self.run(point, nudge, assigned=case)))
 
         if self.stand_in is not None:
             return self.on(self.program, points)
         return self.map(log_joint, *([points] if nudges is None else [points, nudges]))
 
     def run(
-        self, point: Tensor, nudge: Tensor | None = None, last: str | None = None
+        self,
+        point: Tensor,
+        nudge: Tensor | None = None,
+        last: str | None = None,
+        assigned: Mapping[str, Tensor] | None = None,
     ) -> FlatEvaluation:
         """Run the model at a single point."""
-        run = FlatEvaluation(self.layout, self.placement, point, nudge, last)
-        self.program.run(run)
-        run.finish()
-        return run
+        return FlatEvaluation(self.layout, self.placement, point, nudge, last, assigned).of(
+            self.program
+        )
+
+    def draw_discrete(self, point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The discrete latents from their exact conditional at one point, and its log probability."""
+        layout = self.layout
+        if not layout.discrete:
+            return {}, point.new_zeros(())
+        if layout.cases:
+            logits = torch.stack(
+                [_log_joint(self.run(point, assigned=case)) for case in layout.cases]
+            )
+            index, log_prob = draw_index(logits)
+            return tree_map(
+                lambda *values: torch.stack(values)[index[None]][0], *layout.cases
+            ), log_prob
+        elimination = self.run(point).elimination
+        assert elimination is not None
+        indices, log_probs = elimination.draw()
+        names = {key: elimination.variables[key].name for key in indices}
+        drawn = {name: layout.discrete[name].pick(indices[key]) for key, name in names.items()}
+        return drawn, total(log_probs, point)
 
     def latents(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The value of each latent site, and the log-determinant of the map to them."""
@@ -110,11 +147,18 @@ class LogJoint:
 
         return self.map(latents, points)
 
-    def sites(self, points: Tensor) -> dict[str, Tensor]:
-        """The value of each latent and deterministic site, without gradients."""
-        last = self.layout.order[-1]
+    def sites(self, points: Tensor, names: Collection[str] | None = None) -> dict[str, Tensor]:
+        """The value of each latent and deterministic site, or of ``names``, without gradients."""
+        wanted = [name for name in self.layout.order if names is None or name in names]
+
+        def sites(point: Tensor) -> dict[str, Tensor]:
+            values = self.run(point, last=wanted[-1], assigned=self.draw_discrete(point)[0]).values
+            for name in set(wanted) - values.keys():
+                raise changing_site(name)
+            return {name: values[name] for name in wanted}
+
         with torch.no_grad():
-            return self.map(lambda x: self.run(x, last=last).values, points, chunked=True)
+            return self.map(sites, points, chunked=True)
 
     def on(self, program: Program, points: Tensor) -> Tensor:
         """The log joint of another model or other data, at the latents that ``points`` give here.
@@ -124,21 +168,22 @@ class LogJoint:
         if self.stand_in is not None and self.stand_in.covers_data:
             return self.stand_in(points)
         values, log_det = self.latents(points)
-        plates = {frame.name for latent in self.layout.latents.values() for frame in latent.plates}
+        placings = self.layout.placings
+        plates = {frame.name for name in self.layout.latents for frame in placings[name].plates}
         is_own = program is self.program
         minibatched = () if is_own else self.layout.batch_sizes.keys() - plates
         replaced = () if self.stand_in is None else self.layout.latents
 
-        def log_density(given: dict[str, Tensor]) -> Tensor:
-            run = Evaluation(self.layout, given, minibatched=minibatched)
+        def log_density(given: dict[str, Tensor], case: Mapping[str, Tensor] | None) -> Tensor:
+            run = Evaluation(self.layout, given, minibatched=minibatched, assigned=case)
             run.parameters = run.parameters if is_own else {}
-            program.run(run)
-            run.finish()
-            terms = [term for name, term in run.log_densities.items() if name not in replaced]
-            return total(terms, points)
+            terms = run.of(program).log_densities.items()
+            return total([term for name, term in terms if name not in replaced], points)
 
         rest = log_det if self.stand_in is None else self.stand_in(points)
-        return self.map(log_density, values, shared_noise=True) + rest
+        return rest + self.map(
+            lambda given: self._over_cases(partial(log_density, given)), values, shared_noise=True
+        )
 
     def value(self, points: Tensor) -> Tensor:
         """The log joint without gradients; NaN where the model's linear algebra fails."""
@@ -169,7 +214,8 @@ class LogJoint:
         """The first site whose density or gradient is not finite at one of the points."""
         values, gradients = self.value_and_gradient(points)
         for point in points[~(values.isfinite() & gradients.isfinite().all(-1))][:4]:
-            run = FlatEvaluation(self.layout, self.placement, point.detach().requires_grad_())
+            point = point.detach().requires_grad_()
+            run = FlatEvaluation(self.layout, self.placement, point, assigned={})
             with torch.enable_grad():
                 try:
                     self.program.run(run)
@@ -209,6 +255,11 @@ class LogJoint:
                 results.append(function(*tree_map(lambda x, row=row: x[row], batches)))
         return tree_map(lambda *rows: torch.stack(rows), *results)
 
+    def _over_cases(self, log_density: Callable[[Mapping[str, Tensor] | None], Tensor]) -> Tensor:
+        if not self.layout.cases:
+            return log_density(None)
+        return torch.stack(list(map(log_density, self.layout.cases))).logsumexp(0)
+
     def _noise(self) -> Any:
         return nullcontext() if self.noise_seed is None else seeded(self.noise_seed)
 
@@ -244,6 +295,5 @@ class LogJoint:
         return gather(rows.split(self.chunk_size))
 
 
-def first_line(failure: BaseException) -> str:
-    """The first sentence of an error, for a one-line report."""
-    return (str(failure).strip() or type(failure).__name__).splitlines()[0].split(". ")[0][:200]
+def _log_joint(run: FlatEvaluation) -> Tensor:
+    return total([*run.log_densities.values(), *run.log_dets.values()], run.point)

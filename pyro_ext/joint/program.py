@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import effectful
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -48,6 +49,19 @@ class Parameter:
             pyro.get_param_store()._constraints.get(site["name"], constraint),
         )
 
+    def file_in(self, parameters: dict[str, Parameter], name: str) -> None:
+        """Modules that keep their parameters to themselves may use the same names."""
+        while name in parameters and parameters[name].leaf is not self.leaf:
+            name += "'"
+        parameters[name] = self
+
+    def show(self, name: str) -> None:
+        """Let the handlers around the caller see this parameter, as ``SVI`` must to step it."""
+        self.leaf.unconstrained = weakref.ref(self.leaf)  # type: ignore[attr-defined]
+        effectful(type="param")(lambda *_, **__: self.leaf)(
+            name, self.leaf, constraint=dist.constraints.real, name=name
+        )
+
 
 def distinct_leaves(parameters: Iterable[Parameter]) -> list[Tensor]:
     """The tensors that are learned, each once."""
@@ -71,6 +85,7 @@ class Program:
                 pyro.validation_enabled(validate),
                 visitor.whole_plates(),
                 poutine.block(),
+                visitor.outer_handler(),
                 visitor,
             ):
                 self.model(*self.args, **self.kwargs)
@@ -120,8 +135,11 @@ class Visitor(Messenger):
         finally:
             SubsampleMessenger._subsample = staticmethod(subsample)
 
-    def latent(self, site: Message) -> Tensor:
-        """The value that the model receives at a latent site."""
+    def outer_handler(self) -> Any:
+        return nullcontext()
+
+    def latent(self, site: Message) -> Tensor | None:
+        """The value that the model receives at a latent site, unless ``outer_handler`` gives it."""
         raise NotImplementedError
 
     def observed(self, site: Message) -> None:
@@ -151,7 +169,7 @@ class Visitor(Messenger):
 
     def _pyro_param(self, site: Message) -> None:
         parameter = self.parameters.get(site["name"])
-        if parameter is not None:
+        if parameter is not None and site["fn"] == pyro.get_param_store().get_param:
             site["value"] = torch.distributions.transform_to(parameter.constraint)(parameter.leaf)
             site["value"].unconstrained = weakref.ref(parameter.leaf)
 

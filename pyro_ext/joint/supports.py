@@ -12,6 +12,7 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to
 
+PERIODIC = (torch.distributions.VonMises, dist.SineBivariateVonMises)
 WRAPPERS = (
     dist.MaskedDistribution,
     dist.torch_distribution.ExpandedDistribution,
@@ -42,13 +43,19 @@ def declared_support(fn: Distribution) -> Any:
 def elementary_support(fn: Distribution) -> constraints.Constraint:
     """The support of ``fn``, less the wrappers that only say which dimensions form an event."""
     fn = innermost(fn)
-    if isinstance(fn, torch.distributions.VonMises | dist.SineBivariateVonMises):
+    if isinstance(fn, PERIODIC):
         # These declare the whole line, on which a periodic density has no finite mass.
         return constraints.interval(-math.pi, math.pi)
     support = declared_support(fn)
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support
+
+
+def finite_support(fn: Distribution) -> Tensor:
+    """The values of one element. Raises ``NotImplementedError`` if they cannot be listed."""
+    fn = innermost(fn)
+    return fn.enumerate_support(expand=False).reshape(-1, *fn.event_shape)
 
 
 def bijection_onto(fn: Distribution) -> Transform:
@@ -59,6 +66,13 @@ def bijection_onto(fn: Distribution) -> Transform:
     if support in (constraints.positive_definite, constraints.positive_semidefinite):
         return PositiveDefinite()
     return biject_to(support)
+
+
+def has_stock_bijection(fn: Distribution) -> bool:
+    """Whether Pyro maps the site to unconstrained space as ``bijection_onto`` does."""
+    return not isinstance(innermost(fn), PERIODIC) and not isinstance(
+        bijection_onto(fn), CholeskyFactor
+    )
 
 
 class CholeskyFactor(Transform):

@@ -9,6 +9,8 @@ import torch
 from pyro.infer import ELBO
 from torch import Tensor, nn
 
+from ..analysis.assessment import Assessment, has_weights, weigh
+from ..analysis.drift import drift
 from ..checks import require_count
 from ..errors import UnsupportedModelError
 from ..families.explicit import ExplicitFamily
@@ -16,6 +18,7 @@ from ..families.family import Family
 from ..families.semi_implicit import SemiImplicitFamily
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior, Refinement, Target
+from ..guides.state import state_under
 from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program
@@ -37,6 +40,9 @@ class Loss(ELBO, nn.Module):
     """Whether minus the value is, on average, a lower bound on the log evidence."""
     needs: ClassVar[type[Family]]
     default_guide: ClassVar[type[FramedGuide]]
+    sees_jumps = False
+    saved_options: ClassVar[tuple[str, ...]] = ()
+    """The arguments that a saved result records, each kept in an attribute of its own name."""
     usual_particles = 128
     pace, head_pace = 1.0, 1.0
     """The step sizes that ``fit`` takes in a family's core and head, as shares of a flow's."""
@@ -97,6 +103,11 @@ class Loss(ELBO, nn.Module):
                 f"{self.default_guide.__name__}. Use {_suitable_losses(posterior.family)}."
             )
         self.check_model(posterior.joint)
+        if posterior.has_jumps and not self.sees_jumps:
+            raise UnsupportedModelError(
+                f"The model's density jumps, which the gradient of {type(self).__name__} cannot "
+                "see. Make it continuous, or use a flow guide with PathGradientELBO()."
+            )
         with torch.no_grad():
             self.objective = self.build_objective(posterior)
         self.bound, self.steps = (posterior,), 0
@@ -111,8 +122,8 @@ class Loss(ELBO, nn.Module):
         else:
             posterior = self._written(program, guide)
         self.bind(posterior)
-        for name in posterior.joint.layout.parameters:
-            pyro.param(name)  # SVI steps only the parameters that it sees, and ours run hidden.
+        for name, parameter in posterior.joint.layout.parameters.items():
+            parameter.show(name)
         return posterior
 
     def target_of(self, program: Program, posterior: Posterior) -> Target:
@@ -159,9 +170,23 @@ class Loss(ELBO, nn.Module):
         ):
             posterior = WrittenPosterior(LogJoint.of(program), guide, self.needs)
         posterior.give(program)
-        for name in posterior.written.parameters:
-            pyro.param(name)
+        for name, parameter in posterior.written.parameters.items():
+            parameter.show(name)
         return posterior
+
+    def judge(self, target: Target, untrained: bool = False) -> Assessment:
+        """How good the fitted approximation is. An ``untrained`` family is its base."""
+        refine = self.refinement(target.posterior)
+        if has_weights(target.posterior.family) and refine is None:
+            return weigh(target, untrained)
+        if untrained and (weighed := weigh(target, untrained)).is_excellent:
+            return weighed
+        return drift(target, refine)
+
+    def truth_for(self, posterior: Posterior) -> Target:
+        """What to judge by: the model's own density wherever there is one."""
+        is_known = not posterior.joint.layout.unscored
+        return Target(posterior, posterior.joint if is_known else self.joint_for(posterior))
 
     def _get_trace(self, model: Model, guide: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not work from Pyro's traces.")
@@ -170,9 +195,7 @@ class Loss(ELBO, nn.Module):
         if self.bound:
             return super()._load_from_state_dict(state, prefix, *rest)
         # The objective is built on the first call, so its state waits until then.
-        self.loaded = {
-            key.removeprefix(prefix): state[key].clone() for key in state if key.startswith(prefix)
-        }
+        self.loaded = state_under(state, prefix)
 
 
 def is_whole(guide: Any, program: Program) -> bool:

@@ -12,11 +12,13 @@ from torch import Tensor
 from ..checks import require_count
 from ..families.explicit import ExplicitFamily
 from ..guides.flows import AutoFlow
-from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target
+from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target, collect
 from ..joint.program import Model, Program
+from ..objectives.base import Objective
 from ..objectives.contrastive_divergence import ContrastiveDivergence
 from ..objectives.hmc import HMC
 from ..objectives.path_gradient import PathGradient
+from ..objectives.score_function import ScoreFunction
 from .base import Loss, is_whole
 
 TUNING_ITERATIONS, TUNING_CHAINS = 12, 16
@@ -24,6 +26,8 @@ TUNING_ITERATIONS, TUNING_CHAINS = 12, 16
 
 class PathGradientELBO(Loss):
     """The negative ELBO, with a gradient whose noise vanishes as the guide becomes exact.
+
+    If the model's density jumps, the gradient is the score function's instead.
 
     Particles run under ``torch.vmap``, so the model need not broadcast. In ``SVI`` with any guide
     but one of this package's on the whole model, such as an ``AutoGuideList``, this is
@@ -35,13 +39,15 @@ class PathGradientELBO(Loss):
     """
 
     is_bound, needs, default_guide = True, ExplicitFamily, AutoFlow
+    sees_jumps = True
 
     def __init__(self, num_particles: int | None = None, **options: Any) -> None:
         super().__init__(num_particles, **options)
         self.stock = Trace_ELBO(num_particles or 1, **options)
 
-    def build_objective(self, posterior: Posterior) -> PathGradient:
-        return PathGradient()
+    def build_objective(self, posterior: Posterior) -> Objective:
+        learns_model = bool(posterior.joint.layout.leaves)
+        return ScoreFunction(learns_model) if posterior.has_jumps else PathGradient()
 
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         if is_whole(guide, Program(model, args, kwargs)):
@@ -63,6 +69,7 @@ class VariationalContrastiveDivergence(Loss):
     """
 
     is_bound, needs, default_guide = False, ExplicitFamily, AutoFlow
+    saved_options = ("hmc_iterations", "leapfrog_steps")
     usual_particles, pace, head_pace, rounds = 64, 0.5, 0.1, 3
 
     def __init__(
@@ -100,4 +107,6 @@ class VariationalContrastiveDivergence(Loss):
         require_count("n", n)
         if not self.bound:
             raise RuntimeError("This loss has no guide to sample yet. Take a step of SVI first.")
-        return self.bound[0].sample(n, self.refinement(self.bound[0]))
+        (posterior,) = self.bound
+        refined = map(self.refinement(posterior), posterior.draws(n))
+        return collect(map(posterior.sites, refined), n)

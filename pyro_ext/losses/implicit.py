@@ -63,6 +63,7 @@ class DensityRatioELBO(CriticLoss):
     """
 
     batch_size = 256
+    saved_options = ("contrast", "critic_steps", "hidden_dim", "num_simulations")
 
     def __init__(
         self,
@@ -135,6 +136,7 @@ class DenoisingELBO(CriticLoss):
     """
 
     batch_size = 128
+    saved_options = ("noise_scale", "critic_steps", "hidden_dim")
 
     def __init__(
         self,

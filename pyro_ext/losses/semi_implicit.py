@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -44,6 +44,7 @@ class SemiImplicitELBO(Loss):
     """
 
     is_bound, needs, default_guide = True, SemiImplicitFamily, AutoSemiImplicit
+    saved_options: ClassVar[tuple[str, ...]] = ("num_mixing_samples",)
     pace, head_pace, rounds = 0.5, 0.7, 5
     strictness = 2.5  # The mixing finds fine structure slowly, and its steps are cheap.
 
@@ -95,6 +96,7 @@ class UnbiasedImplicitELBO(SemiImplicitELBO):
         leapfrog_steps: Gradients for each iteration.
     """
 
+    saved_options = ("num_mixing_samples", "burn_in", "num_hmc_samples", "leapfrog_steps")
     pace, head_pace, rounds = 0.4, 0.7, 4
     strictness = 1.0
 

@@ -23,6 +23,9 @@ class Estimate(NamedTuple):
 class Objective(nn.Module):
     """A pure function of its noise and state, so that a whole step can be traced."""
 
+    obstacle: str | None = None
+    """Why it cannot be traced after all, if so."""
+
     def state(self) -> list[Tensor]:
         return []
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..families.explicit import ExplicitFamily
+from ..families.family import Family
 from ..families.semi_implicit import SemiImplicitFamily
 from ..guides.posterior import Target
 from ..joint.log_joint import LogJoint
@@ -39,6 +41,11 @@ class Assessment:
     def hopeless(dim: int) -> Assessment:
         return Assessment(dim, -math.inf, 0.0, math.inf, math.inf, 1.0)
 
+    @staticmethod
+    def of_a_point(dim: int) -> Assessment:
+        """Its KL is infinite, and stands at 1 nat so that gains have something to be a share of."""
+        return Assessment(dim, math.nan, math.nan, 1.0, 1.0, 0.0)
+
     @property
     def is_excellent(self) -> bool:
         """Whether more training could not show in the draws."""
@@ -69,44 +76,64 @@ class Assessment:
         return f"estimated KL {self.kl:.2g}, worst moment off by {self.moment_error:.2f} sd"
 
 
+def has_weights(family: Family) -> bool:
+    return isinstance(family, ExplicitFamily | SemiImplicitFamily)
+
+
+@torch.no_grad()
+def log_weights(target: Target, noise: Tensor, untrained: bool = False) -> tuple[Tensor, Tensor]:
+    """Draws, and ``log p - log q`` at each. An ``untrained`` family is its base, whatever its kind.
+
+    For a semi-implicit family the weights are valid but noisy, which errs towards a larger KL.
+    """
+    family = target.posterior.family
+    if untrained:
+        x = family.untrained(noise)
+        log_prob = family.base.log_prob(x)
+    elif isinstance(family, SemiImplicitFamily):
+        x, log_prob, _ = family.sandwich(noise)
+    else:
+        x, log_prob = family(noise)
+    return x, target.value(x).double() - log_prob.double()
+
+
 @torch.no_grad()
 def weigh(target: Target, untrained: bool = False) -> Assessment:
-    """Judge a posterior by importance weights, which then also correct the weights of its modes.
-
-    An ``untrained`` family is its base, so it has a density whatever its kind. For a semi-implicit
-    one the weights are valid but noisy, which errs on the side of a larger KL.
-    """
+    """Judge a posterior by the importance weights of fresh draws."""
     posterior, joint = target.posterior, target.joint
     family, count = posterior.family, draws_for(joint)
-    origins, ratios, values = [], [], []
+    ratios, values, ruled_out = [], [], 0
     for noise in posterior.noise_chunks(count):
-        origin = family.untrained(noise)
-        if untrained:
-            x, log_prob = origin, family.base.log_prob(origin)
-        elif isinstance(family, SemiImplicitFamily):
-            x, log_prob, _ = family.sandwich(noise)
-        else:
-            x, log_prob = family(noise)
-        ratio = target.value(x).double() - log_prob.double()
+        x, ratio = log_weights(target, noise, untrained)
         finite = ratio.isfinite()
+        # These are drawn again, so the posterior is the guide restricted to the rest.
+        ruled_out += int((ratio == -math.inf).sum()) if posterior.has_jumps else 0
         if finite.any():
-            origins.append(origin[finite])
             ratios.append(ratio[finite])
             values.append(columns(posterior.sites(x[finite]), count))
     kept = sum(map(len, ratios))
     if kept < 2:
         return Assessment.hopeless(family.dim)
     ratio = torch.cat(ratios)
-    family.base.reweight(torch.cat(origins), (ratio - ratio.max()).to(origins[0]))
     excess = ratio.softmax(0) - 1 / kept
     return Assessment(
         dim=family.dim,
-        elbo=float(ratio.mean()),
+        elbo=float(ratio.mean()) + math.log(1 - ruled_out / count),
         elbo_error=float(ratio.std()) / math.sqrt(kept),
         kl=max(0.0, float(ratio.logsumexp(0) - ratio.mean()) - math.log(kept)),
         moment_error=moment_error(torch.cat(values), excess, float(excess.norm())),
-        failures=1 - kept / count,
+        failures=1 - kept / (count - ruled_out),
     )
+
+
+@torch.no_grad()
+def reweight_modes(target: Target, untrained: bool) -> None:
+    """Match the weight of each of the base's modes to importance-weighted draws."""
+    family = target.posterior.family
+    if family.base.modes > 1 and (untrained or has_weights(family)):
+        noise = family.noise(draws_for(target.joint))
+        ratio = log_weights(target, noise, untrained)[1].nan_to_num(-math.inf, -math.inf, -math.inf)
+        family.base.reweight(family.untrained(noise), (ratio - ratio.max()).to(noise))
 
 
 def draws_for(joint: LogJoint) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import html
 import itertools
 import math
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -25,22 +27,37 @@ class Summary(dict[str, dict[str, Tensor]]):
             self[name].update(zip(QUANTILES, quantiles, strict=True))
 
     def __repr__(self) -> str:
-        rows = [["", "mean", "sd", *QUANTILES]]
-        for name, statistics in self.items():
-            shape = statistics["mean"].shape
-            for index in itertools.islice(
-                itertools.product(*map(range, shape)), MOST_ROWS_PER_SITE
-            ):
-                label = f"{name}[{', '.join(map(str, index))}]" if index else name
-                numbers = [float(column[index]) for column in statistics.values()]
-                rows.append([label, *(_format(number, sd=numbers[1]) for number in numbers)])
-            if shape.numel() > MOST_ROWS_PER_SITE:
-                rows.append([f"... {shape.numel() - MOST_ROWS_PER_SITE} more", *[""] * 5])
+        rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
             "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
             for label, *cells in rows
         )
+
+    def _repr_html_(self) -> str:
+        header, *body = self._rows()
+        rows = ["".join(f"<th>{cell}</th>" for cell in header)]
+        rows += [
+            f"<th>{html.escape(label)}</th>" + "".join(f"<td>{c}</td>" for c in cells)
+            for label, *cells in body
+        ]
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+    def _rows(self) -> list[list[str]]:
+        rows = [["", "mean", "sd", *QUANTILES]]
+        for name, statistics in self.items():
+            shape = statistics["mean"].shape
+            for label, index in itertools.islice(element_labels(name, shape), MOST_ROWS_PER_SITE):
+                numbers = [float(column[index]) for column in statistics.values()]
+                rows.append([label, *(_format(number, sd=numbers[1]) for number in numbers)])
+            if shape.numel() > MOST_ROWS_PER_SITE:
+                rows.append([f"... {shape.numel() - MOST_ROWS_PER_SITE} more", *[""] * 5])
+        return rows
+
+
+def element_labels(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for index in itertools.product(*map(range, shape)):
+        yield f"{name}[{', '.join(map(str, index))}]" if index else name, index
 
 
 def _format(number: float, sd: float) -> str:

@@ -1,0 +1,1 @@
+"""Judging, summarising, exporting and plotting a posterior."""

@@ -1,0 +1,151 @@
+"""The file that holds a saved result. ``docs/saving.md`` describes the format."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import secrets
+import zipfile
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..guides import flows, implicit
+from ..guides.base import FramedGuide
+from ..guides.posterior import Posterior
+from ..guides.written import WrittenPosterior
+from ..joint.log_joint import LogJoint
+from ..joint.program import Parameter
+from ..losses import explicit, semi_implicit
+from ..losses import implicit as critics
+from ..losses.base import Loss
+from .outcome import Outcome
+
+FORMAT, VERSION = "pyro_ext.FitResult", 1
+PROBES = 8
+
+GUIDES = {
+    kind.__name__: kind
+    for kind in (
+        flows.AutoFlow,
+        flows.AutoPlanarFlow,
+        flows.AutoRadialFlow,
+        flows.AutoNICE,
+        flows.AutoRealNVP,
+        flows.AutoGlow,
+        implicit.AutoImplicit,
+        implicit.AutoSemiImplicit,
+    )
+}
+LOSSES: dict[str, type[Loss]] = {
+    kind.__name__: kind
+    for kind in (
+        explicit.PathGradientELBO,
+        explicit.VariationalContrastiveDivergence,
+        critics.DensityRatioELBO,
+        critics.DenoisingELBO,
+        semi_implicit.SemiImplicitELBO,
+        semi_implicit.UnbiasedImplicitELBO,
+    )
+}
+
+
+def write(
+    path: str | PathLike[str],
+    guide: Any,
+    posterior: Posterior,
+    loss: Loss,
+    outcome: Outcome,
+    seeds: tuple[int, int],
+) -> None:
+    """A file that is already there stays whole until the new one is."""
+    family, joint = posterior.family, posterior.joint
+    probes = posterior.points(family.draw(family.noise(PROBES)))[0]
+    is_rebuildable = isinstance(guide, FramedGuide) and guide.is_rebuildable()
+    contents = {
+        "format": FORMAT,
+        "version": VERSION,
+        "guide": _describe(guide, is_rebuildable and type(guide) in GUIDES.values(), posterior),
+        "loss": _describe(loss, type(loss) in LOSSES.values(), loss),
+        "num_particles": loss.chosen_particles and int(loss.chosen_particles),
+        "model_parameters": _values(joint.layout.parameters),
+        "guide_parameters": _values(guide_parameters(posterior)),
+        "sites": site_shapes(joint),
+        "probes": probes.cpu(),
+        "probe_densities": probe_densities(posterior, probes).cpu(),
+        "outcome": {**asdict(outcome), "losses": torch.tensor(outcome.losses, dtype=torch.float64)},
+        "seeds": list(seeds),
+    }
+    path = Path(path).resolve()
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    try:
+        with partial.open("xb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | PathLike[str]) -> dict[str, Any]:
+    """The contents of a file that ``write`` made. Nothing in it is run."""
+    foreign = ValueError(f"{path} is not a result that FitResult.save wrote.")
+    with Path(path).open("rb") as file:
+        if file.read(2) != b"PK":
+            raise foreign
+        try:
+            # torch.load does not look at the checksums.
+            is_whole = zipfile.ZipFile(file).testzip() is None
+        except zipfile.BadZipFile:
+            is_whole = False
+        if not is_whole:
+            raise ValueError(f"{path} is truncated or damaged. Save the result again.")
+        file.seek(0)
+        try:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError) as failure:
+            raise foreign from failure
+    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+        raise foreign
+    if contents["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {contents['version']}, and this pyro_ext reads up to "
+            f"{VERSION}. Upgrade to a newer pyro_ext."
+        )
+    return contents
+
+
+def guide_parameters(posterior: Posterior) -> dict[str, Parameter]:
+    return posterior.written.parameters if isinstance(posterior, WrittenPosterior) else {}
+
+
+def site_shapes(joint: LogJoint) -> dict[str, list[int]]:
+    return {name: list(latent.shape) for name, latent in joint.layout.latents.items()}
+
+
+def probe_densities(posterior: Posterior, probes: Tensor) -> Tensor:
+    """A fingerprint of the model and its data. A random model has none, and a simulator a part."""
+    joint = posterior.joint.replace(stand_in=None)
+    return probes.new_zeros(0) if joint.is_random else joint.value(probes)
+
+
+def _describe(part: Any, is_known: bool, module: torch.nn.Module) -> dict[str, Any]:
+    options = {name: getattr(part, name) for name in part.saved_options} if is_known else {}
+    return {
+        "kind": type(part).__name__ if is_known else None,
+        # NumPy's numbers would make the file unreadable with weights_only.
+        "options": {
+            name: value.item() if hasattr(value, "item") else value
+            for name, value in options.items()
+        },
+        "state": {key: value.cpu().clone() for key, value in module.state_dict().items()},
+    }
+
+
+def _values(parameters: dict[str, Parameter]) -> dict[str, Tensor]:
+    return {name: parameter.leaf.detach().cpu().clone() for name, parameter in parameters.items()}

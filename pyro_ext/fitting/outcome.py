@@ -1,0 +1,83 @@
+"""Training a posterior from start to verdict, for ``fit`` and for ``FitResult.resume``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..analysis.assessment import Assessment
+from ..frame.search import Frame
+from ..guides.base import FramedGuide
+from ..guides.posterior import Posterior
+from ..guides.written import WrittenPosterior
+from ..losses.base import Loss
+from ..losses.explicit import PathGradientELBO, VariationalContrastiveDivergence
+from .step import Compile
+from .training import Training
+
+
+@dataclass
+class Outcome:
+    losses: list[float]
+    assessment: Assessment
+    fault: str | None
+    """Why the posterior is not to be trusted, if it is not."""
+    execution: str
+
+
+def train(
+    guide: Any,
+    posterior: Posterior,
+    loss: Loss,
+    frame: Frame | None,
+    num_steps: int | None,
+    compile: Compile,
+    bar: tqdm,
+) -> Outcome:
+    """``frame`` is given if it has just been found, and so the family is untrained."""
+
+    def grow() -> bool:
+        return isinstance(guide, FramedGuide) and guide.posterior is posterior and guide.grow()
+
+    def begin(loss: Loss, untrained: bool) -> Training:
+        loss.bind(posterior)
+        widths = frame.parameter_widths if frame else []
+        training = Training(posterior, grow, loss, widths, compile, bar, untrained)
+        training.parameters_settled = (
+            frame.parameters_settled if frame else not posterior.joint.layout.leaves
+        )
+        return training
+
+    # Far from the posterior the ELBO's gradient is much the cheaper and clearer guide.
+    warms_up = isinstance(loss, VariationalContrastiveDivergence) and num_steps is None
+    training = begin(PathGradientELBO() if warms_up else loss, untrained=frame is not None)
+    try:
+        if warms_up:
+            training.until_good()
+            has_trained = bool(training.losses)
+            training = begin(loss, untrained=frame is not None and not has_trained)
+            training.must_train = has_trained
+        if num_steps is None:
+            ending = training.until_good()
+        else:
+            training.round(num_steps)
+            ending = f"num_steps={num_steps} was reached"
+    except KeyboardInterrupt:
+        training.keep_the_better()
+        loss.bind(posterior)
+        ending, training.parameters_settled = "it was interrupted", False
+    fault = _known_fault(posterior) or training.trouble()
+    if fault is None and not (training.best.is_good and training.parameters_settled):
+        fault = ending
+    bar.set_description("Not converged" if fault else "Converged")
+    return Outcome(training.losses, training.best, fault, training.step.describe())
+
+
+def _known_fault(posterior: Posterior) -> str | None:
+    if posterior.missed_modes:
+        return "the posterior has several modes, and the guide covers one"
+    if isinstance(posterior, WrittenPosterior) and posterior.written.point_estimates:
+        return f"the guide has only a point estimate of '{posterior.written.point_estimates[0]}'"
+    return None

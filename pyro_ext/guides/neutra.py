@@ -1,0 +1,102 @@
+"""A guide as the base distribution and transform that Pyro's ``NeuTraReparam`` expects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+from torch.distributions import Transform, biject_to
+
+from ..errors import UnsupportedModelError
+from ..families.base import Base
+from ..joint.evaluation import total
+from ..joint.log_joint import LogJoint
+from ..joint.supports import has_stock_bijection
+from .posterior import FramedPosterior
+
+
+class NoiseDistribution(TorchDistribution):
+    """A family's base."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real_vector
+
+    def __init__(self, base: Base) -> None:
+        self.base = base
+        super().__init__(torch.Size(), base.origin.shape, validate_args=False)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        shape = self.shape(torch.Size(sample_shape))
+        return self.base.sample(shape[:-1].numel()).reshape(shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.base.log_prob(value)
+
+
+class NoiseToUnconstrained(Transform):
+    """The family's head and the frame, up to the sites' unconstrained values laid end to end."""
+
+    domain = codomain = constraints.real_vector
+    bijective = True
+
+    def __init__(self, posterior: FramedPosterior) -> None:
+        super().__init__()
+        self.posterior = posterior
+        self.latest: tuple[Tensor, Tensor] | None = None
+
+    def _call(self, noise: Tensor) -> Tensor:
+        joint = self.posterior.joint
+        x, head_log_det = self.posterior.family.head(noise.reshape(-1, noise.shape[-1]))
+        points, frame_log_det = self.posterior.points(x)
+
+        def uncentre(point: Tensor) -> tuple[Tensor, Tensor]:
+            run = joint.run(point, last=next(reversed(joint.layout.latents)))
+            for name, prior in run.priors.items():
+                if name in joint.layout.idle or not has_stock_bijection(prior):
+                    raise UnsupportedModelError(
+                        f"Pyro's NUTS cannot use the guide's coordinates for site '{name}', which "
+                        "is periodic, a matrix or partly masked. Use result.sample(resample=True)."
+                    )
+            free = joint.layout.flatten(lambda latent: run.unconstrained[latent.name])
+            return free, total(run.placement_log_dets, point)
+
+        free, centring_log_det = joint.map(uncentre, points)
+        self.latest = (
+            noise,
+            (head_log_det + frame_log_det + centring_log_det).reshape(noise.shape[:-1]),
+        )
+        return free.reshape(noise.shape)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.latest is None or self.latest[0] is not x:
+            self(x)
+        assert self.latest is not None
+        return self.latest[1]
+
+
+class _LiveSupport(constraints.Constraint):
+    """Pyro would map draws onto the support of one early run. This gives it the model's own values."""
+
+    def __init__(self, values: Callable[[], dict[str, Tensor]], name: str) -> None:
+        super().__init__()
+        self.constrain = lambda _: values()[name]
+
+
+biject_to.register(_LiveSupport, lambda support: support.constrain)
+
+
+def unpack(joint: LogJoint, free: Tensor) -> Iterator[tuple[dict[str, Any], Tensor]]:
+    """Each site, and its part of the unconstrained vectors ``free``."""
+
+    @cache
+    def values() -> dict[str, Tensor]:
+        found = joint.replace(placement=None).latents(free.reshape(-1, free.shape[-1]))[0]
+        return {name: x.reshape(free.shape[:-1] + x.shape[1:]) for name, x in found.items()}
+
+    for name, piece in joint.layout.split(free).items():
+        yield {"name": name, "fn": SimpleNamespace(support=_LiveSupport(values, name))}, piece

@@ -1,0 +1,62 @@
+"""A guide's tensors: showing them to Pyro, and rebuilding a frame from them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from ..families.base import Base, MixtureBase
+from ..frame.centring import Centring
+from ..frame.search import Frame
+from ..frame.whitening import DenseWhitening, LowRankWhitening, Whitening
+from ..joint.layout import Layout
+from ..joint.program import Parameter
+
+
+def show_parameters(name: str, module: nn.Module) -> None:
+    """Show them under the first form of ``name`` that no other guide holds in Pyro's store."""
+    parameters = dict(module.named_parameters())
+    if pyro.settings.get("module_local_params"):
+        for key, parameter in parameters.items():
+            Parameter(parameter, None).show(f"{name}.{key}")
+        return
+    store, first = pyro.get_param_store(), next(iter(parameters), "")
+    for number in itertools.count(1):
+        prefix = name if number == 1 else f"{name}_{number}"
+        holder = store._params.get(f"{prefix}.{first}")
+        if holder is None or holder is parameters[first]:
+            break
+    for key, parameter in parameters.items():
+        pyro.param(f"{prefix}.{key}", parameter)
+
+
+def state_under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Copies of the entries under ``prefix``, without it."""
+    return {key.removeprefix(prefix): state[key].clone() for key in state if key.startswith(prefix)}
+
+
+def frame_from_state(layout: Layout, state: Mapping[str, Tensor]) -> Frame:
+    """A frame of the kind that a posterior's state has, on the model's device and in its dtype."""
+    like = layout.flatten(lambda latent: latent.initial)
+    if state["whitening.loc"].shape != like.shape:
+        raise RuntimeError(
+            f"it has {len(state['whitening.loc'])} latent dimensions, not {len(like)}"
+        )
+
+    def read(module: str, *names: str) -> list[Tensor]:
+        return [state[f"{module}.{name}"].to(like, copy=True) for name in names]
+
+    if "whitening.axes" in state:
+        whitening: Whitening = LowRankWhitening(
+            *read("whitening", "loc", "scale", "axes", "log_stretch")
+        )
+    else:
+        whitening = DenseWhitening(*read("whitening", "loc", "scale"))
+    base = Base(torch.zeros_like(like))
+    if "family.base.locs" in state:
+        base = MixtureBase(*read("family.base", "log_weights", "locs", "scales"))
+    return Frame(Centring(layout) if "centring.factors" in state else None, whitening, base, 0)

@@ -1,0 +1,65 @@
+"""Noticing that ``SVI`` has moved on to another data set, which the frame does not suit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pyro.poutine.runtime import _PYRO_STACK
+from torch.utils._pytree import tree_leaves
+
+from ..joint.program import Program
+from .posterior import Posterior, Target
+
+DRAWS = 64
+
+
+class DataWatch:
+    """Arguments that change on every step are minibatches, and those of a prediction are no data.
+
+    So only arguments that two steps of ``SVI`` in a row are given, unchanged, are looked into.
+    """
+
+    def __init__(self, program: Program | None = None) -> None:
+        self.latest, self.versions, self.is_checked = program, _versions(program), True
+
+    def sees_new_data(
+        self, posterior: Posterior, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        joint = posterior.joint
+        in_svi_step = any(getattr(handler, "param_only", False) for handler in _PYRO_STACK)
+        if (
+            not in_svi_step
+            or joint.layout.is_scaled
+            or joint.layout.batch_sizes
+            or joint.layout.unscored
+        ):
+            return False
+        program = replace(joint.program, args=args, kwargs=kwargs)
+        if (
+            self.latest is None
+            or not program.is_call(self.latest)
+            or _versions(program) != self.versions
+        ):
+            self.latest, self.versions, self.is_checked = program, _versions(program), False
+            return False
+        was_checked, self.is_checked = self.is_checked, True
+        return not was_checked and not _suits(Target(posterior, joint, program))
+
+
+def _versions(program: Program | None) -> list[int]:
+    """These rise when a tensor is written in place."""
+    leaves = [] if program is None else tree_leaves((program.args, dict(program.kwargs)))
+    return [x._version for x in leaves if torch.is_tensor(x) and not x.is_inference()]
+
+
+@torch.no_grad()
+def _suits(target: Target) -> bool:
+    """At a good fit the score has mean 0 and, by Stein's lemma, a covariance of -1 with the draws."""
+    family = target.posterior.family
+    x = family.draw(family.noise(DRAWS))
+    score = target.value_and_score(x)[1].nan_to_num(0.0, 0.0, 0.0)
+    pull = (score.mean(0) * x.std(0)).abs() - 4 * (score.std(0) * x.std(0)) / DRAWS**0.5
+    curvature = -((x - x.mean(0)) * (score - score.mean(0))).mean()
+    return bool(pull.max() < 1 and 0.25 < curvature < 4)

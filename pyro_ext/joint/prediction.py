@@ -1,0 +1,97 @@
+"""Running a model on draws of its latents: new data, and the likelihood of the old."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..errors import UnsupportedModelError
+from .densities import Message, site_log_terms, site_mask
+from .forward import draw
+from .log_joint import LogJoint
+from .program import Program, Visitor
+from .supports import innermost
+
+
+@torch.no_grad()
+def predict(
+    joint: LogJoint, program: Program, draws: Mapping[str, Tensor], fresh: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """For each draw, every site of ``program`` that is not a fitted latent, or is in ``fresh``."""
+
+    def predict_one(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        kept = {name: value for name, value in values.items() if name not in fresh}
+        run = _Predictor(joint, kept, row=values[next(iter(joint.layout.latents))])
+        program.run(run)
+        return run.found
+
+    try:
+        return joint.map(predict_one, dict(draws), chunked=True)
+    except RuntimeError:
+        return joint.replace(loop_reason="vmap cannot run a sampler").map(predict_one, dict(draws))
+
+
+@torch.no_grad()
+def log_likelihood(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For each draw, the log density of each observed element. A masked one has zero."""
+
+    def score_one(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        run = _Scorer(joint, values)
+        joint.program.run(run)
+        return run.found
+
+    return joint.map(score_one, dict(draws), chunked=True)
+
+
+class _Replay(Visitor):
+    def __init__(self, joint: LogJoint, values: Mapping[str, Tensor]) -> None:
+        super().__init__(joint.layout.parameters, joint.layout.minibatched)
+        self.layout, self.values = joint.layout, values
+        self.found: dict[str, Tensor] = {}
+
+    def latent(self, site: Message) -> Tensor:
+        name, shape = site["name"], site["fn"].batch_shape + site["fn"].event_shape
+        if self.values[name].shape != shape:
+            raise UnsupportedModelError(
+                f"Site '{name}' was fitted with shape {tuple(self.values[name].shape)}, and these "
+                f"arguments give it {tuple(shape)}. To draw it from its prior, as for new groups, "
+                f"pass fresh=['{name}']."
+            )
+        return self.values[name].clone()
+
+
+class _Scorer(_Replay):
+    def observed(self, site: Message) -> None:
+        name = site["name"]
+        if name in self.layout.observed and name not in self.layout.unscored:
+            terms = site_log_terms(site, site["value"], name in self.layout.bounded_by_latents)
+            if terms is not None:
+                self.found[name] = terms
+
+
+class _Predictor(_Replay):
+    def __init__(self, joint: LogJoint, values: Mapping[str, Tensor], row: Tensor) -> None:
+        super().__init__(joint, values)
+        self.row = row
+
+    def latent(self, site: Message) -> Tensor:
+        return super().latent(site) if site["name"] in self.values else self._draw(site, site["fn"])
+
+    def observed(self, site: Message) -> None:
+        fn, value = site["fn"], site["value"]
+        if site_mask(site) is not False and not isinstance(innermost(fn), dist.Unit | dist.Delta):
+            batch_shape = value.shape[: max(0, value.dim() - len(fn.event_shape))]
+            batch_shape = torch.broadcast_shapes(batch_shape, fn.batch_shape)
+            site["value"] = self._draw(
+                site, fn if batch_shape == fn.batch_shape else fn.expand(batch_shape)
+            )
+
+    def deterministic(self, site: Message) -> None:
+        self.found[site["name"]] = site["value"].clone()
+
+    def _draw(self, site: Message, fn: dist.TorchDistribution) -> Tensor:
+        self.found[site["name"]] = draw(fn, self.row)
+        return self.found[site["name"]].clone()

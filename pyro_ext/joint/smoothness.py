@@ -1,0 +1,87 @@
+"""Whether a density's gradient tells the whole truth about it, found by integrating the gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layout import Layout, cut_gradient
+
+ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+GROUPS, SUSPECTS, BISECTIONS = 3, 8, 7
+SMALLEST_JUMP = 0.05
+
+
+class Rise(NamedTuple):
+    """The change in a log density along each of some segments."""
+
+    actual: Tensor
+    integrated: Tensor
+    rounding: Tensor
+    """How much of a difference between the two the floating-point format could explain."""
+
+
+def rise(density: ValueAndGradient, starts: Tensor, ends: Tensor) -> Rise:
+    """The gradient is integrated by Simpson's rule."""
+    values, gradients = density(torch.cat([starts, (starts + ends) / 2, ends]))
+    first, middle, last = (gradients.double().unflatten(0, (3, -1)) * (ends - starts)).sum(-1)
+    before, _, after = values.double().chunk(3)
+    rounding = 30 * torch.finfo(values.dtype).eps * (before.abs() + after.abs() + 1)
+    return Rise(after - before, (first + 4 * middle + last) / 6, rounding)
+
+
+def refuse_cut_gradients(density: ValueAndGradient, layout: Layout, points: Tensor) -> None:
+    """Raise if the gradient in some site differs from finite differences at most of ``points``."""
+    names = list(layout.latents)
+    spread = layout.flatten(lambda latent: latent.spread)
+    steps = torch.stack([0.03 * spread, 0.003 * spread.clamp(max=1)])[:, None] * torch.randn_like(
+        points
+    )
+    while True:
+        groups = [names[start::GROUPS] for start in range(min(GROUPS, len(names)))]
+        masks = torch.stack([_coordinates_of(layout, group) for group in groups])
+        moves = masks[:, None, None] * steps
+        moves = torch.stack([moves, moves / 4])
+        parts = rise(density, (points - moves).flatten(0, -2), (points + moves).flatten(0, -2))
+        (long, actual), (long_slope, integrated), (_, rounding) = (
+            part.view(moves.shape[:-1]) for part in parts
+        )
+        gap, size = (actual - integrated).abs(), actual.abs() + integrated.abs()
+        # Only where both are linear in the step is their difference neither curvature nor a jump.
+        bend = (long - 4 * actual).abs() + (long_slope - 4 * integrated).abs()
+        cut = (gap > rounding) & (gap > 0.01 * size) & (bend < 0.5 * gap)
+        guilty = (cut.any(1).sum(-1) >= 2).nonzero()
+        if not len(guilty):
+            return
+        names = groups[int(guilty[0])]
+        if len(names) == 1:
+            raise cut_gradient(names)
+
+
+def has_jumps(density: ValueAndGradient, draws: Tensor) -> bool:
+    """Whether the log density is discontinuous between some of ``draws``, or falls to ``-inf``."""
+    starts, ends = draws.chunk(2)
+    ends = torch.lerp(starts, ends, 0.3)
+    for _ in range(BISECTIONS):
+        actual, integrated, rounding = rise(density, starts, ends)
+        gaps = torch.where(
+            actual.isinf(), torch.inf, (actual - integrated).abs() - rounding
+        ).nan_to_num(0.0)
+        worst = gaps.topk(min(SUSPECTS, len(gaps)))
+        kept = worst.indices[worst.values > SMALLEST_JUMP]
+        if not len(kept):
+            return False
+        # Curvature's share of a gap shrinks with the segment, and a jump's does not.
+        along = torch.linspace(0, 1, 5).to(starts)[:, None, None]
+        cuts = torch.lerp(starts[kept], ends[kept], along)
+        starts, ends = cuts[:-1].flatten(0, 1), cuts[1:].flatten(0, 1)
+    return True
+
+
+def _coordinates_of(layout: Layout, names: list[str]) -> Tensor:
+    chosen = set(names)
+    return layout.flatten(lambda latent: torch.full_like(latent.initial, latent.name in chosen))

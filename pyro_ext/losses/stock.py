@@ -1,0 +1,81 @@
+"""Pyro's own ELBOs in ``fit``, for the guides and losses that it cannot vectorise and trace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from pyro.infer import ELBO
+from torch import Tensor
+
+from ..analysis.assessment import Assessment
+from ..families.family import Family, LogDensity
+from ..guides.flows import AutoFlow
+from ..guides.posterior import Posterior, Target
+from ..guides.written import WrittenPosterior
+from ..joint.log_joint import LogJoint
+from ..joint.program import Model
+from ..objectives.base import Estimate, Objective
+from .base import Loss
+
+EVALUATIONS = 200
+
+
+class StockLoss(Loss):
+    """Pyro runs ``elbo`` on the model and ``guide``, and ``fit`` steps, judges and stops."""
+
+    is_bound, needs, default_guide = False, Family, AutoFlow
+    sees_jumps = True
+
+    def __init__(self, elbo: ELBO, guide: Model) -> None:
+        super().__init__()
+        self.elbo, self.guide = elbo, (guide,)  # In a tuple, so that it is no submodule.
+
+    def particles_for(self, joint: LogJoint, effort: int = 1) -> int:
+        return max(8, self.elbo.num_particles)  # Here it only sets the step size.
+
+    def build_objective(self, posterior: Posterior) -> Objective:
+        return _PyroGradient(self, posterior)
+
+    def judge(self, target: Target, untrained: bool = False) -> Assessment:
+        """Rounds are ranked by Pyro's loss, and the draws say whether the posterior is good."""
+        posterior, program = target.posterior, target.joint.program
+        with torch.no_grad():
+            losses = torch.tensor(
+                [
+                    float(
+                        self.elbo.loss(program.model, *self.guide, *program.args, **program.kwargs)
+                    )
+                    for _ in range(max(8, EVALUATIONS // self.elbo.num_particles))
+                ],
+                dtype=torch.float64,
+            )
+        if isinstance(posterior, WrittenPosterior) and posterior.written.point_estimates:
+            assessment = Assessment.of_a_point(posterior.family.dim)
+        else:
+            assessment = super().judge(target)
+        error = float(losses.std()) / math.sqrt(len(losses))
+        return replace(assessment, elbo=-float(losses.mean()), elbo_error=error)
+
+
+class _PyroGradient(Objective):
+    def __init__(self, loss: StockLoss, posterior: Posterior) -> None:
+        super().__init__()
+        self.parts = loss.elbo, *loss.guide, posterior
+        self.obstacle = f"Pyro's own {type(loss.elbo).__name__} takes each step"
+
+    def noise(self, family: Family, particles: int) -> tuple[Tensor, ...]:
+        return ()
+
+    def forward(self, family: Family, target: LogDensity, noise: Sequence[Tensor]) -> Estimate:
+        elbo, guide, posterior = self.parts
+        program, leaves = posterior.joint.program, posterior.leaves()
+        for leaf in leaves:
+            leaf.grad = None
+        value = float(elbo.loss_and_grads(program.model, guide, *program.args, **program.kwargs))
+        surrogate = sum((leaf * leaf.grad).sum() for leaf in leaves if leaf.grad is not None)
+        for leaf in leaves:
+            leaf.grad = None
+        return Estimate(value + (surrogate - surrogate.detach()))
