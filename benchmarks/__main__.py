@@ -4,9 +4,16 @@ import argparse
 
 import torch
 
-from . import densities, implicit, posteriors, step
+from . import densities, evidence, implicit, memory, posteriors, step
 
-BENCHMARKS = {"posteriors": posteriors, "densities": densities, "implicit": implicit, "step": step}
+BENCHMARKS = {
+    "posteriors": posteriors,
+    "densities": densities,
+    "implicit": implicit,
+    "step": step,
+    "evidence": evidence,
+    "memory": memory,
+}
 
 
 def main():

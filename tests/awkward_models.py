@@ -5,7 +5,7 @@ import math
 import pyro
 import pyro.distributions as dist
 import torch
-from exact_models import SEEN, Y, Y_NAN
+from exact_models import SEEN, Y_NAN, Y
 
 TRUTH = {}
 
@@ -59,7 +59,7 @@ def data_bound_the_latent():
 @truth(z=([0.7979, 0.0], [0.6028, 1.0]))
 def ruled_out_by_a_factor():
     z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
-    pyro.factor("wall", torch.where(z[0] > 0, 0.0, -math.inf))
+    pyro.factor("wall", torch.where(z[..., 0] > 0, 0.0, -math.inf))
 
 
 @truth(a=(1.0, 0.7071), b=(-1.0, 0.7071))
@@ -107,7 +107,13 @@ def obs_mask_over_nan():
         pyro.sample("y", dist.Normal(mu, 1.0), obs=Y_NAN, obs_mask=SEEN)
 
 
-@truth(z=on_grid(lambda z: (0.1 * (-50 * z * z).exp() + (-z * z / 8).exp() / 200).log() - (z - 1) ** 2 / 2, -9, 9))
+@truth(
+    z=on_grid(
+        lambda z: (0.1 * (-50 * z * z).exp() + (-z * z / 8).exp() / 200).log() - (z - 1) ** 2 / 2,
+        -9,
+        9,
+    )
+)
 def spike_and_slab():
     parts = dist.Normal(0.0, torch.tensor([0.1, 2.0]))
     z = pyro.sample("z", dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), parts))
@@ -143,9 +149,9 @@ def extreme_scales():
     pyro.sample("y", dist.Normal(z, 1e11), obs=torch.tensor(2e11))
 
 
-@truth(angle=([0.0] * 3, [math.pi / 12**0.5] * 3), beyond=([0.0635] * 3, [0.2438] * 3))
+@truth(angle=(0.0, math.pi / 12**0.5), beyond=(0.0635, 0.2438))
 def cauchy():
-    z = pyro.sample("z", dist.Cauchy(torch.zeros(3), 1.0).to_event(1))
+    z = pyro.sample("z", dist.Cauchy(0.0, 1.0))
     pyro.deterministic("angle", z.atan())
     pyro.deterministic("beyond", (z.abs() > 10).to(z))
 

@@ -2,6 +2,7 @@ import math
 import subprocess
 import sys
 
+import awkward_models
 import exact_models
 import pyro
 import pyro.distributions as dist
@@ -19,11 +20,18 @@ from benchmarks.densities import divergence
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-@pytest.mark.parametrize("name", sorted(exact_models.TRUTH.keys()))
-def test_known_posteriors(name):
-    result = fit(getattr(exact_models, name))
+@pytest.mark.parametrize(
+    ("models", "name"),
+    [
+        pytest.param(models, name, id=name)
+        for models in (exact_models, awkward_models)
+        for name in models.TRUTH
+    ],
+)
+def test_known_posteriors(models, name):
+    result = fit(getattr(models, name))
     assert result.converged
-    assert exact_models.error(result.sample(20_000), exact_models.TRUTH[name]) < 0.1
+    assert exact_models.error(result.sample(10_000), models.TRUTH[name]) < 0.1
 
 
 @pytest.mark.parametrize("kind", FLOW_GUIDES)

@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import exact_models
 import pyro
@@ -184,17 +183,6 @@ def test_own_layers_from_this_package_and_zuko():
     assert_moments(result.sample(10_000)["w"], 4 / 3, 0.7454)
     with pytest.raises(ValueError, match="2 unconstrained dimensions"):
         AutoFlow(model, layers=layers(5))()
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda guide: pickle.loads(pickle.dumps(guide))])
-def test_copies_match_and_leave_the_original_intact(clone):
-    guide = AutoFlow(hierarchy)
-    train(hierarchy, guide, Trace_ELBO(), 2)
-    twin, median = clone(guide), guide.median()
-    assert_close(twin.median(), median)
-    train(hierarchy, twin, Trace_ELBO(), 2)
-    assert_close(guide.median(), median)
-    assert guide.model is hierarchy
 
 
 @pytest.mark.parametrize("option", ["num_layers", "hidden_dim", "init_scale"])

@@ -26,7 +26,7 @@ from pyro_ext import (
     UnbiasedImplicitELBO,
     VariationalContrastiveDivergence,
 )
-from pyro_ext.fitting.drift import drift
+from pyro_ext.analysis.drift import drift
 from pyro_ext.fitting.step import Step
 from pyro_ext.guides.posterior import Target
 

@@ -25,7 +25,7 @@ def model(y, sigma):
 
 
 result = pyro_ext.fit(model, effects, errors, seed=0)
-print(result.stop_reason)
+print(result.diagnose())
 print(result.summary())
 draws = result.sample(20_000)
 

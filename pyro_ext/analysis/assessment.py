@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..families.explicit import ExplicitFamily
-from ..families.family import Family
+from ..families.family import Family, LogDensity
 from ..families.semi_implicit import SemiImplicitFamily
 from ..guides.posterior import Target
 from ..joint.log_joint import LogJoint
 
 DRAWS, FEWEST_DRAWS = 4096, 512
 MOST_MOMENT_ELEMENTS = 2**23
-MOST_PAIRED = 200
+MOST_PAIRED, MAX_PROBED_DIM = 200, 32
 MOMENT_TOLERANCE = 0.04
 MOST_EXCUSED_NOISE = 0.025
 TOLERATED_FAILURES = 1e-3
+JUMP_KL = 0.03
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Assessment:
     """The share of draws at which the model's density is not finite."""
     kl_noise: float = 0.0
     """The standard error that ``kl`` would have even for an exact posterior."""
+    kl_floor: float = 0.0
+    """How much KL is forgiven, as no continuous guide can follow a density that jumps."""
 
     @staticmethod
     def hopeless(dim: int) -> Assessment:
@@ -49,7 +52,7 @@ class Assessment:
     @property
     def is_excellent(self) -> bool:
         """Whether more training could not show in the draws."""
-        return self.is_good and self.kl + self.kl_noise <= min(
+        return self.is_good and self.kl + self.kl_noise - self.kl_floor / 2 <= min(
             0.05, max(0.003, 0.004 * (self.dim - 1))
         )
 
@@ -58,7 +61,8 @@ class Assessment:
         """The KL allows 0.001 for each mean and covariance; past 1 the weights say too little."""
         tolerance = min(1.0, max(0.003, 0.001 * self.dim * (self.dim + 3) / 2))
         return (
-            self.kl - 2 * self.kl_noise <= max(tolerance, min(0.05, 0.004 * (self.dim - 1)))
+            self.kl - 2 * self.kl_noise - self.kl_floor
+            <= max(tolerance, min(0.05, 0.004 * (self.dim - 1)))
             and self.moment_error <= MOMENT_TOLERANCE
             and self.failures <= TOLERATED_FAILURES
         )
@@ -102,13 +106,14 @@ def weigh(target: Target, untrained: bool = False) -> Assessment:
     """Judge a posterior by the importance weights of fresh draws."""
     posterior, joint = target.posterior, target.joint
     family, count = posterior.family, draws_for(joint)
-    ratios, values, ruled_out = [], [], 0
+    draws, ratios, values, ruled_out = [], [], [], 0
     for noise in posterior.noise_chunks(count):
         x, ratio = log_weights(target, noise, untrained)
         finite = ratio.isfinite()
         # These are drawn again, so the posterior is the guide restricted to the rest.
         ruled_out += int((ratio == -math.inf).sum()) if posterior.has_jumps else 0
         if finite.any():
+            draws.append(x[finite])
             ratios.append(ratio[finite])
             values.append(columns(posterior.sites(x[finite]), count))
     kept = sum(map(len, ratios))
@@ -116,14 +121,46 @@ def weigh(target: Target, untrained: bool = False) -> Assessment:
         return Assessment.hopeless(family.dim)
     ratio = torch.cat(ratios)
     excess = ratio.softmax(0) - 1 / kept
-    return Assessment(
+    assessment = Assessment(
         dim=family.dim,
         elbo=float(ratio.mean()) + math.log(1 - ruled_out / count),
         elbo_error=float(ratio.std()) / math.sqrt(kept),
         kl=max(0.0, float(ratio.logsumexp(0) - ratio.mean()) - math.log(kept)),
         moment_error=moment_error(torch.cat(values), excess, float(excess.norm())),
         failures=1 - kept / (count - ruled_out),
+        kl_floor=JUMP_KL if posterior.has_jumps else 0.0,
     )
+    if not assessment.is_good or family.dim > MAX_PROBED_DIM:
+        return assessment
+    if not untrained and not isinstance(family, ExplicitFamily):
+        return assessment
+    log_prob = family.base.log_prob if untrained else family.log_prob
+    error = _tail_error(target, log_prob, torch.cat(draws), ratio, torch.cat(values))
+    return replace(assessment, moment_error=max(assessment.moment_error, error))
+
+
+def _tail_error(
+    target: Target, log_prob: LogDensity, x: Tensor, ratios: Tensor, values: Tensor
+) -> float:
+    """The moment error with stretched draws mixed in, which see tails that the guide cuts short."""
+    centre, stretch = x.mean(0), 1 + 1.5 / math.sqrt(x.shape[1])
+    wide = centre + stretch * (x[: len(x) // 4] - centre)
+    wide_density = target.value(wide).double()
+    wide, wide_density = wide[wide_density.isfinite()], wide_density[wide_density.isfinite()]
+    if not len(wide):
+        return 0.0
+    both = torch.cat([x, wide])
+    own, shrunk = (
+        log_prob(rows).double().nan_to_num(-math.inf, None, -math.inf)
+        for rows in (both, centre + (both - centre) / stretch)
+    )
+    proposal = own.logaddexp(shrunk - x.shape[1] * math.log(stretch) - math.log(4))
+    log_density = torch.cat([ratios + own[: len(x)], wide_density])
+    wanted, got = (
+        (logs - proposal).nan_to_num(-math.inf).softmax(0) for logs in (log_density, own)
+    )
+    rows = torch.cat([values, columns(target.posterior.sites(wide), draws_for(target.joint))])
+    return moment_error(rows, wanted - got, float((wanted - got).norm()), typical=len(x))
 
 
 @torch.no_grad()
@@ -142,21 +179,19 @@ def draws_for(joint: LogJoint) -> int:
     )
 
 
-def moment_error(values: Tensor, excess: Tensor, noise: float) -> float:
+def moment_error(values: Tensor, excess: Tensor, noise: float, typical: int | None = None) -> float:
     """The largest change in a moment of the columns when the rows gain ``excess`` weight.
 
-    ``noise`` is the standard error of each change, and is forgiven.
+    ``noise`` is the standard error of each change, and is forgiven. The first ``typical`` rows, or
+    all, set the scale.
     """
-    spread = values.std(0)
-    z = ((values - values.mean(0)) / spread)[:, spread.isfinite() & (spread > 0)].double()
+    z = _standardised(values, typical)
     if not z.numel():
         return 0.0
-    # Clipped, so that a marginal with no finite variance can be judged too.
-    z = z.clamp(-4, 4)
     widening = excess @ z**2 / 2
     shifts = [excess @ z, widening]
     if z.shape[1] <= MOST_PAIRED:
-        correlation = z.mT @ z / len(z)
+        correlation = z[:typical].mT @ z[:typical] / len(z[:typical])
         shifts.append(
             ((z.mT * excess) @ z - correlation * (widening[:, None] + widening)).flatten()
         )
@@ -164,6 +199,16 @@ def moment_error(values: Tensor, excess: Tensor, noise: float) -> float:
     # Wild weights are a symptom of a missed tail, so they excuse only so much.
     excused = min(noise, MOST_EXCUSED_NOISE) * math.sqrt(1.5 * math.log(len(shift)))
     return max(0.0, float(shift.max()) - excused)
+
+
+def _standardised(values: Tensor, typical: int | None) -> Tensor:
+    """The columns that vary, clipped so that one with no finite variance can be judged too."""
+    ranked = values[:typical][:: max(1, len(values) // 400)].double().sort(0).values
+    low, middle, high = (ranked[int(share * len(ranked))] for share in (0.02, 0.5, 0.98))
+    reach = torch.where(high > low, (high - low) * (1.0 if typical is None else 1.5), math.inf)
+    clipped = values.double().clamp(middle - reach, middle + reach)
+    spread = clipped[:typical].std(0)
+    return ((clipped - clipped[:typical].mean(0)) / spread)[:, spread.isfinite() & (spread > 0)]
 
 
 def columns(sites: dict[str, Tensor], rows: int) -> Tensor:

@@ -65,8 +65,9 @@ class Training:
         """Returns what ended training, for the case that the posterior is not good by then."""
         idle_rounds, progress = 0, 1.0
         for steps in ROUNDS[: self.loss.rounds]:
+            factor = self.loss.strictness if self.losses and self.best.dim <= 3 else 1
             best = replace(
-                self.best, kl=self.best.kl * (self.loss.strictness if self.losses else 1)
+                self.best, kl=self.best.kl * factor, moment_error=self.best.moment_error * factor
             )
             good_enough = best.is_excellent or (best.is_good and progress < SLOW)
             if good_enough and self.parameters_settled and (self.losses or not self.must_train):
@@ -133,7 +134,9 @@ class Training:
         gain = outcome.gain_over(self.best)
         self.parameters_settled = not self.posterior.joint.layout.leaves or gain < SETTLED_GAIN
         is_no_worse = not self.best.is_good or gain > -3 * outcome.kl_noise
-        if gain > 0 or (outcome.is_good and is_no_worse):
+        # A small gain can be noise, and must not cost a posterior that has passed the checks.
+        needed = SETTLED_GAIN if self.best.is_good and not outcome.is_good else 0.0
+        if gain > needed or (outcome.is_good and is_no_worse):
             self.best = outcome
             self._remember()
             return gain

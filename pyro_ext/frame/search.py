@@ -18,11 +18,14 @@ from .gaussian import GaussianFit, add_low_rank, balanced_noise, fit_gaussian, i
 from .lbfgs import Summits, maximise
 from .modes import cover, distinct_modes, fit_mixture
 from .parameters import polish
-from .whitening import DenseWhitening, LowRankWhitening, Whitening
+from .propriety import refuse_improper
+from .walls import match_moments, meets_a_wall
+from .whitening import MAX_DENSE_DIM, DenseWhitening, LowRankWhitening, Whitening
 
 CLIMB_ITERATIONS, ROUGH_CLIMB_ITERATIONS = 100, 30
 CENTRING_ROUNDS = 5
 PARAMETER_ROUNDS = 40
+PRIOR_START_ELEMENTS, MOST_MODES = 512, 24
 # A Gaussian at the mode that leaves more than this may sit in a spike that holds little mass.
 DOUBTFUL_RESIDUAL = 0.25
 
@@ -35,10 +38,11 @@ class Frame:
     whitening: Whitening
     base: Base
     missed_modes: int
-    """Modes as high as the best that the frame leaves out, as it must in low-rank dimensions."""
+    """Modes as high as the best that the frame leaves out: too many, or in low-rank dimensions."""
     parameter_widths: list[Tensor] = field(default_factory=list)
     """How far each of the model's parameters can move before the ELBO notices."""
     parameters_settled: bool = True
+    has_wall: bool = False
 
 
 class Candidate(NamedTuple):
@@ -76,13 +80,17 @@ def find_frame(
             best = search.learn_parameters(best)[0]
             best = max(best, search.best_candidate(), key=lambda candidate: candidate.elbo)
             best, widths, settled = search.learn_parameters(best)
-        search.refuse_improper(best.heaviest)
+        refuse_improper(search.under(best.centring), best.heaviest.whitening, search.initial)
+        walled = search.beside_a_wall(best)
+        best = walled or best
         whitening, base = best.fits[0].whitening, Base(search.initial)
         if len(best.fits) > 1:
             whitening, base = cover(best.fits)
         elif isinstance(whitening, DenseWhitening):
             whitening = whitening.triangular()
-    return Frame(best.centring, whitening, base, best.missed_modes, widths, settled)
+    return Frame(
+        best.centring, whitening, base, best.missed_modes, widths, settled, walled is not None
+    )
 
 
 class _Search:
@@ -99,6 +107,11 @@ class _Search:
             self.near = self.wide = torch.full_like(spread, scatter)
         budget = 0 if joint.loop_reason else joint.chunk_size
         self.start_pairs = min(8, max(3, budget // 16))
+        self.prior_draws = torch.cat([latent.prior_draws for latent in layout.latents.values()], 1)
+        # In few dimensions a cheap model costs hardly more for many starts than for one.
+        self.prior_draws = self.prior_draws[
+            : min(max(4, budget // 32), PRIOR_START_ELEMENTS // layout.dim)
+        ]
         self.noise = balanced_noise(self.initial, min(128, max(32, budget // 4)))
 
     def under(self, centring: Centring | None) -> LogJoint:
@@ -111,6 +124,17 @@ class _Search:
                 best = candidate if candidate.elbo > best.elbo + 0.05 else best
         return best
 
+    def beside_a_wall(self, best: Candidate) -> Candidate | None:
+        joint, fit = self.under(best.centring), best.heaviest
+        if len(best.fits) > 1 or isinstance(fit.whitening, LowRankWhitening) or fit.residual < 0.01:
+            return None
+        if not meets_a_wall(joint, fit.whitening, self.noise):
+            return None
+        start = Whitening.diagonal(
+            fit.whitening.loc, fit.whitening.stddev().maximum(0.3 * self.near)
+        )
+        return best._replace(fits=[match_moments(joint, start, 8 * len(self.noise))])
+
     def from_modes(self) -> Candidate:
         centring, centre = self.non_centred, self.initial
         # A centred hierarchy has no useful mode, but with its centring learned it has.
@@ -121,13 +145,18 @@ class _Search:
             centre = torch.where(self.moving, 0.0, summits.points[0])
         summits = self.climb(centring, centre, CLIMB_ITERATIONS)
         modes = distinct_modes(self.under(centring), summits)
+        is_dense = len(centre) <= MAX_DENSE_DIM
+        modes, others = (
+            modes[: MOST_MODES if is_dense else 1],
+            modes[MOST_MODES if is_dense else 1 :],
+        )
+        missed = int((summits.values[others] > summits.values[0] - 3).sum())
         starts = [Whitening.diagonal(summits.points[i], 0.3 * summits.scales[i]) for i in modes]
-        if len(modes) == 1 or isinstance(starts[0], LowRankWhitening):
-            missed = int((summits.values[modes[1:]] > summits.values[0] - 3).sum())
+        if len(modes) == 1:
             return Candidate(centring, [self.gaussian(centring, starts[0])], missed)
         target = self.under(centring).value_and_gradient
         fits = [fit_gaussian(target, start, self.noise, iterations=3) for start in starts]
-        return Candidate(centring, fit_mixture(target, fits, self.noise))
+        return Candidate(centring, fit_mixture(target, fits, self.noise), missed)
 
     def without_modes(self) -> Iterator[Candidate]:
         """Fit from the initial point, where entropy keeps the Gaussian out of spikes."""
@@ -174,6 +203,10 @@ class _Search:
         if self.roams:
             # An extremely vague prior can put even its typical values where nothing is finite.
             starts.append(offsets[:1])
+            # A narrow mode of the prior has too small a basin for any other start to find.
+            starts.append(
+                torch.where(self.moving, torch.randn_like(self.prior_draws), self.prior_draws)
+            )
         return torch.cat(starts)
 
     def gaussian(self, centring: Centring | None, start: Whitening) -> GaussianFit:
@@ -202,11 +235,3 @@ class _Search:
         # These parameters suit one mode. Training moves them on, to suit all.
         fits = fit_mixture(joint.value_and_gradient, start.fits, self.noise)
         return start._replace(fits=fits), widths, False
-
-    def refuse_improper(self, fit: GaussianFit) -> None:
-        for name, runaway in self.joint.layout.split(is_runaway(fit.whitening)).items():
-            if runaway.any():
-                raise UnsupportedModelError(
-                    f"The posterior of site '{name}' spreads without limit, so it seems improper. "
-                    "Give that site a proper prior."
-                )

@@ -15,6 +15,8 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoContinuous, AutoGuide
 from pyro.poutine import Trace
+from pyro.poutine.enum_messenger import EnumMessenger
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from ..errors import first_line
@@ -164,6 +166,7 @@ class FramedGuide(AutoContinuous):
             joint.replace(placement=frame.centring), frame.whitening, family
         )
         posterior.missed_modes.fill_(frame.missed_modes)
+        posterior.has_jumps.fill_(frame.has_wall)
         self._modules["fitted"], self.loaded = posterior, {}
         self.watch = DataWatch(joint.program)
         self._prototype_frames = {
@@ -265,7 +268,10 @@ def _draw_discrete(
 ) -> tuple[dict[str, Tensor], Tensor | float]:
     """From their exact conditional, so that any ELBO is that of the continuous latents alone."""
     names, program = joint.own_discrete, replace(joint.program, args=args, kwargs=kwargs)
-    if poutine.get_mask() is not False:
+    is_enumerating = any(isinstance(handler, EnumMessenger) for handler in _PYRO_STACK)
+    if is_enumerating and all(joint.layout.discrete[name].is_marked for name in names):
+        names = []  # TraceEnum_ELBO sums them out itself.
+    elif poutine.get_mask() is not False:
         joint = joint.replace(program=program)
     elif not joint.program.is_call(program):
         # A prediction for other arguments concerns new rows, whose labels come from the prior.

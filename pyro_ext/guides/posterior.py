@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from pyro import poutine
 from pyro.distributions import TorchDistribution, constraints
 from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor, nn
@@ -212,4 +213,9 @@ class GuideSite(FlatPosterior):
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         with torch.no_grad():
-            return super().rsample(sample_shape)
+            if not self.posterior.has_jumps or poutine.get_mask() is not False:
+                return super().rsample(sample_shape)
+            # No density is wanted, so draws that the model rules out can be drawn again.
+            shape = self.shape(torch.Size(sample_shape))
+            x = torch.cat(list(self.posterior.draws(shape[:-1].numel())))
+            return self.posterior.whitening(x).reshape(shape)

@@ -28,14 +28,15 @@ class DataWatch:
         self, posterior: Posterior, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
         joint = posterior.joint
-        in_svi_step = any(getattr(handler, "param_only", False) for handler in _PYRO_STACK)
-        if (
-            not in_svi_step
-            or joint.layout.is_scaled
-            or joint.layout.batch_sizes
-            or joint.layout.unscored
-        ):
+        step = next((each for each in _PYRO_STACK if getattr(each, "param_only", False)), None)
+        layout = joint.layout
+        if step is None or layout.is_scaled or layout.batch_sizes or layout.unscored:
             return False
+        # SVI makes this handler anew for each step, in which the guide may be called many times.
+        watchers = vars(step).setdefault("watchers", set())
+        if id(posterior) in watchers:
+            return False
+        watchers.add(id(posterior))
         program = replace(joint.program, args=args, kwargs=kwargs)
         if (
             self.latest is None

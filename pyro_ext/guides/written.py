@@ -27,8 +27,9 @@ class WrittenGuide:
     def __init__(self, joint: LogJoint, guide: Model) -> None:
         self.joint, self.guide = joint, guide
         self.like = torch.zeros_like(joint.layout.flatten(lambda latent: latent.initial))
-        first = FirstRun(joint.layout, self.like)
-        self._program().run(first, validate=True)
+        for _ in range(2):  # A PyroModule replaces the tensors that its first run made.
+            first = FirstRun(joint.layout, self.like)
+            self._program().run(first, validate=True)
         self.parameters = first.found
         runs = [first, *(self.run(self.like, scored=False) for _ in range(3))]
         self.point_estimates = [

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import UnsupportedModelError, first_line
 from .elimination import IntractableError
-from .evaluation import FlatEvaluation, total
+from .evaluation import FlatEvaluation, changing_site, total
 from .layout import Layout
 from .program import Program
 
@@ -29,6 +29,8 @@ def plan_summation(program: Program, layout: Layout, point: Tensor) -> None:
         assigned = {name: site.pick(site.random_index()) for name, site in layout.discrete.items()}
         usual, other = (run(values, layout.order[-1]).values for values in ({}, assigned))
         for name in layout.latents:
+            if name not in usual or name not in other:
+                raise changing_site(name)
             if not torch.equal(usual[name].nan_to_num(), other[name].nan_to_num()):
                 raise UnsupportedModelError(
                     f"The support of site '{name}' depends on a discrete latent. Sample it from a "

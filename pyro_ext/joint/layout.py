@@ -35,6 +35,7 @@ class Latent:
     shape: torch.Size
     initial: Tensor
     spread: Tensor
+    prior_draws: Tensor
     moving_prior: tuple[Tensor, Tensor] | None
     """The prior's location and scale, if it has them and they follow latents or parameters."""
     correlated_prior: bool
@@ -49,6 +50,8 @@ class Discrete:
     support: Tensor
     """The values that one element can take, along the first dimension."""
     initial: Tensor
+    is_marked: bool
+    """Whether the model asks Pyro to enumerate it."""
 
     def pick(self, index: Tensor) -> Tensor:
         return self.support[index.reshape(-1)].reshape(self.initial.shape)
@@ -84,6 +87,8 @@ class Layout:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     bounded_by_latents: set[str] = field(default_factory=set)
     """Sites whose support follows a latent or a parameter."""
+    flat: list[str] = field(default_factory=list)
+    """Latent sites whose prior is improper."""
     masked: dict[str, Tensor] = field(default_factory=dict)
     """The unconstrained elements of a latent whose prior a tensor masks out."""
     idle: dict[str, Tensor] = field(default_factory=dict)
@@ -161,6 +166,8 @@ class _Inspector(Visitor):
         except ValueError:
             # A distribution may be invalid at the first guess yet valid where the posterior is.
             self._run(validate=False)
+        if self.layout.parameters:  # A PyroModule replaces the tensors that its first run made.
+            self._run(validate=False)
         if self.layout.dim == 0:
             raise UnsupportedModelError(
                 "The model has no continuous latent site, so there is no posterior to fit. Add a "
@@ -192,7 +199,7 @@ class _Inspector(Visitor):
             return self._discrete(site)
         transform = self._bijection(site)
         with torch.no_grad():
-            initial, spread = typical_range(fn, transform, self.like)
+            initial, spread, draws = typical_range(fn, transform, self.like)
             chosen = self.init_loc_fn(site) if self.init_loc_fn else None
             if chosen is not None:
                 chosen = torch.as_tensor(chosen).to(initial).expand(fn.batch_shape + fn.event_shape)
@@ -200,6 +207,14 @@ class _Inspector(Visitor):
                 if not initial.isfinite().all():
                     raise ValueError(f"init_loc_fn gave site '{name}' a value outside its support.")
         mask = site_mask(site)
+        if mask is False or isinstance(innermost(fn), dist.ImproperUniform):
+            self.layout.flat.append(name)
+            # A flat prior says nothing of where modes lie, so look at several distances.
+            draws = (
+                initial.reshape(-1)
+                + (draws - draws.mean(0))
+                * torch.logspace(0, 1, 4).to(draws).repeat(len(draws) // 4)[:, None]
+            )
         if isinstance(mask, Tensor):
             hidden = pad_right(~mask, initial.dim() - len(batch_shape_of_elements(fn)))
             self.layout.masked[name] = hidden.expand(initial.shape)
@@ -212,6 +227,7 @@ class _Inspector(Visitor):
             value.shape,
             initial,
             spread,
+            draws,
             (prior[0].detach(), prior[1].detach()) if prior and moves else None,
             is_correlated(fn),
         )
@@ -241,7 +257,10 @@ class _Inspector(Visitor):
             ) from None
         value = site["fn"].sample()
         self.layout.discrete[site["name"]] = Discrete(
-            batch_shape_of_elements(site["fn"]), support, value
+            batch_shape_of_elements(site["fn"]),
+            support,
+            value,
+            site["infer"].get("enumerate") == "parallel",
         )
         self._score(site, value)
         return value.clone()

@@ -38,8 +38,10 @@ def location_and_scale(fn: Distribution) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def typical_range(fn: Distribution, transform: Transform, like: Tensor) -> tuple[Tensor, Tensor]:
-    """A plausible unconstrained value and the prior's spread, for each element.
+def typical_range(
+    fn: Distribution, transform: Transform, like: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A plausible unconstrained value, the prior's spread, and flattened draws to start from.
 
     The value is the one nearest zero in the central 80% of the prior, because the median of a
     vague prior can be absurd. A prior that cannot be sampled takes its dtype from ``like``.
@@ -48,9 +50,13 @@ def typical_range(fn: Distribution, transform: Transform, like: Tensor) -> tuple
         draws = transform.inv(fn.sample((PRIOR_DRAWS,)))
     except NotImplementedError:
         zeros = like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape))
-        return zeros, torch.ones_like(zeros)
+        return zeros, torch.ones_like(zeros), zeros.new_empty(PRIOR_DRAWS, zeros.numel()).normal_()
     ranked = draws.sort(0).values
     low, high = ranked[PRIOR_DRAWS // 10], ranked[-1 - PRIOR_DRAWS // 10]
     spread = (high - low) / 2.5
     spread = torch.where(spread.isfinite() & (spread > 0), spread, 1.0)
-    return torch.zeros_like(low).clamp(low, high).nan_to_num(0.0, 0.0, 0.0), spread
+    return (
+        torch.zeros_like(low).clamp(low, high).nan_to_num(0.0, 0.0, 0.0),
+        spread,
+        draws.reshape(PRIOR_DRAWS, -1).nan_to_num(0.0, 0.0, 0.0),
+    )

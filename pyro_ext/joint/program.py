@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.poutine.indep_messenger import IndepMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from pyro.poutine.subsample_messenger import SubsampleMessenger
@@ -127,13 +129,25 @@ class Visitor(Messenger):
             if indices is None and batch_size is not None and batch_size < size:
                 self.batch_sizes[name] = batch_size
                 batch_size = batch_size if name in self.minibatched else None
-            return subsample(name, size, batch_size, indices, *rest)
+            full_size, rows, chosen = subsample(name, size, batch_size, indices, *rest)
+            if indices is None and size is not None and rows == full_size:
+                chosen.is_every_row = True
+            return full_size, rows, chosen
+
+        def count(plate: SubsampleMessenger) -> Iterator[int]:
+            # In Python's integers, as a trace cannot read a row's number out of a tensor.
+            if getattr(plate._indices, "is_every_row", False):
+                plate = copy.copy(plate)
+                plate._indices = range(plate.size)
+            return IndepMessenger.__iter__(plate)
 
         SubsampleMessenger._subsample = staticmethod(whole)
+        iterate, SubsampleMessenger.__iter__ = SubsampleMessenger.__iter__, count
         try:
             yield
         finally:
             SubsampleMessenger._subsample = staticmethod(subsample)
+            SubsampleMessenger.__iter__ = iterate
 
     def outer_handler(self) -> Any:
         return nullcontext()

@@ -1,4 +1,4 @@
-"""Whether a density's gradient tells the whole truth about it, found by integrating the gradient."""
+"""Whether a density's gradient tells the whole truth about it, found by integrating it."""
 
 from __future__ import annotations
 
@@ -38,9 +38,8 @@ def refuse_cut_gradients(density: ValueAndGradient, layout: Layout, points: Tens
     """Raise if the gradient in some site differs from finite differences at most of ``points``."""
     names = list(layout.latents)
     spread = layout.flatten(lambda latent: latent.spread)
-    steps = torch.stack([0.03 * spread, 0.003 * spread.clamp(max=1)])[:, None] * torch.randn_like(
-        points
-    )
+    signs = torch.randn_like(points).sign()
+    steps = torch.stack([0.03 * spread, 0.003 * spread.clamp(max=1)])[:, None] * signs
     while True:
         groups = [names[start::GROUPS] for start in range(min(GROUPS, len(names)))]
         masks = torch.stack([_coordinates_of(layout, group) for group in groups])
@@ -53,7 +52,7 @@ def refuse_cut_gradients(density: ValueAndGradient, layout: Layout, points: Tens
         gap, size = (actual - integrated).abs(), actual.abs() + integrated.abs()
         # Only where both are linear in the step is their difference neither curvature nor a jump.
         bend = (long - 4 * actual).abs() + (long_slope - 4 * integrated).abs()
-        cut = (gap > rounding) & (gap > 0.01 * size) & (bend < 0.5 * gap)
+        cut = (gap > rounding) & (gap > 0.002 * size) & (bend < 0.5 * gap)
         guilty = (cut.any(1).sum(-1) >= 2).nonzero()
         if not len(guilty):
             return

@@ -49,7 +49,7 @@ class Loss(ELBO, nn.Module):
     rounds = 6
     """The most rounds that ``fit`` trains for."""
     strictness = 1.0
-    """Once it has begun, ``fit`` trains on until the KL is this many times below its tolerance."""
+    """In up to three dimensions, ``fit`` trains on until it is this far inside its tolerances."""
 
     objective: Any
 

@@ -98,7 +98,6 @@ class UnbiasedImplicitELBO(SemiImplicitELBO):
 
     saved_options = ("num_mixing_samples", "burn_in", "num_hmc_samples", "leapfrog_steps")
     pace, head_pace, rounds = 0.4, 0.7, 4
-    strictness = 1.0
 
     def __init__(
         self,

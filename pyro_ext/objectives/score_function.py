@@ -11,7 +11,7 @@ from ..families.explicit import ExplicitFamily
 from ..families.family import LogDensity
 from .base import Estimate, Objective
 
-WALL = 5.0
+WALL = 3.0
 
 
 class ScoreFunction(Objective):
