@@ -39,7 +39,8 @@ def run(options):
             result = pyro_ext.fit(model, *args, seed=seed, progress=False)
             start, found = time.perf_counter(), result.diagnose()
             print(
-                f"{name:14} seed {seed}  {found.log_evidence:9.3f} +- {found.log_evidence_error:.3f}"
-                f"  reference {reference:9.3f}  k {found.pareto_k:5.2f}"
+                f"{name:14} seed {seed}  {found.log_evidence:9.3f}"
+                f" +- {found.log_evidence_error:.3f}  reference {reference:9.3f}"
+                f"  k {found.pareto_k:5.2f}"
                 f"  {time.perf_counter() - start:4.1f} s"
             )

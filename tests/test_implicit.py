@@ -195,8 +195,8 @@ def test_a_critic_that_lags_is_trained_more(kind):
         loss.differentiable_loss(hierarchy, guide)
         return int(loss.objective.critic.steps)
 
-    assert critic_steps(0.0) == 8
-    assert critic_steps(0.6) > 8
+    assert critic_steps(0.0) == 20
+    assert critic_steps(0.6) > 20
 
 
 def test_own_network():
@@ -317,9 +317,10 @@ def test_as_one_part_of_a_list(kind, loss):
     model = exact_models.local_latents
     guide = AutoGuideList(model)
     guide.append(kind(poutine.block(model, expose=["z"])))
-    guide.append(AutoNormal(poutine.block(model, expose=["mu"]), init_scale=0.4))
+    start = pyro.infer.autoguide.init_to_value(values={"mu": torch.tensor(1.0)})
+    guide.append(AutoNormal(poutine.block(model, expose=["mu"]), init_loc_fn=start, init_scale=0.4))
     loss = loss(64)
-    train(model, guide, loss, 90, rate=0.06, decay=0.975)
+    train(model, guide, loss, 120, rate=0.025, decay=0.985)
     draws = loss.bound[0].sample(10_000)
     assert_moments(draws["z"], (exact_models.Y + 4 / 3) / 2, 0.5**0.5, 0.2)
     with pytest.raises(ValueError, match="has no density"):

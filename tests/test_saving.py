@@ -138,7 +138,7 @@ def test_a_bad_file_gets_a_clear_error(spoil, complaint, path):
 def test_the_wrong_model_or_data_get_a_clear_error_and_change_nothing(path):
     fit(fixture_model, exact_models.Y, num_steps=0).save(path)
     pyro.clear_param_store()
-    with pytest.raises(ValueError, match="another model. Its latent sites"):
+    with pytest.raises(ValueError, match=r"another model\. Its latent sites"):
         load(path, exact_models.one_dim)
     with pytest.raises(ValueError, match="other data"):
         load(path, fixture_model, exact_models.Y.flip(0))

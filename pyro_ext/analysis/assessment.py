@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..families.base import Base
 from ..families.explicit import ExplicitFamily
 from ..families.family import Family, LogDensity
 from ..families.semi_implicit import SemiImplicitFamily
@@ -132,10 +133,10 @@ def weigh(target: Target, untrained: bool = False) -> Assessment:
     )
     if not assessment.is_good or family.dim > MAX_PROBED_DIM:
         return assessment
-    if not untrained and not isinstance(family, ExplicitFamily):
+    density = family.base if untrained else family
+    if not isinstance(density, Base | ExplicitFamily):
         return assessment
-    log_prob = family.base.log_prob if untrained else family.log_prob
-    error = _tail_error(target, log_prob, torch.cat(draws), ratio, torch.cat(values))
+    error = _tail_error(target, density.log_prob, torch.cat(draws), ratio, torch.cat(values))
     return replace(assessment, moment_error=max(assessment.moment_error, error))
 
 

@@ -53,7 +53,8 @@ class Diagnostics:
             rows += [
                 f"ELBO           {self.elbo:.3f}",
                 f"log evidence   {self.log_evidence:.3f} +- {self.log_evidence_error:.3f}",
-                f"Pareto k       {self.pareto_k:.2f}, with {self.effective_share:.0%} of draws effective",
+                f"Pareto k       {self.pareto_k:.2f}",
+                f"effective      {self.effective_share:.0%} of the weighted draws",
             ]
         return "\n".join([textwrap.fill(self.verdict, 88), *rows])
 
@@ -66,7 +67,7 @@ def diagnose(target: Target, assessment: Assessment, fault: str | None) -> Diagn
         found = _with_evidence(found, target)
     if fault is not None:
         return replace(found, verdict=f"Do not rely on this fit: {fault} ({assessment}).")
-    verdict = f"The fit is good: no moment is found to be off by more than {max(0.01, found.moment_error):.2f} sd."
+    verdict = "The fit is good: its means, sds and correlations pass the checks."
     if math.isnan(found.elbo):
         verdict += " The guide has no density, so this rests on how little HMC moves its draws."
     elif found.pareto_k > UNRELIABLE_K and found.effective_share < EVEN_WEIGHTS:

@@ -76,7 +76,7 @@ def plot_pairs(draws: Mapping[str, Tensor]) -> Figure:
 def _columns(draws: Mapping[str, Tensor], most: int) -> tuple[dict[str, np.ndarray], str]:
     """Up to ``most`` elements, taken from the sites in turn, and a title that says so."""
     ranked = [
-        (position, order, label, values[(slice(None), *index)])
+        (position, order, label, values.movedim(0, -1)[index])
         for order, (name, values) in enumerate(draws.items())
         for position, (label, index) in enumerate(
             itertools.islice(element_labels(name, values.shape[1:]), most)
@@ -92,12 +92,13 @@ def _histogram(axes: Axes, values: np.ndarray) -> None:
     levels, counts = np.unique(values, return_counts=True)
     if len(levels) <= 20:
         axes.bar(levels, counts, width=0.6 * (np.diff(levels).min() if len(levels) > 1 else 1))
+        axes.locator_params("x", integer=True, min_n_ticks=1)
     else:
-        axes.hist(values, bins=40, range=_span(values))
+        axes.hist(values, bins=40, range=_span(values, margin=0.0))
     axes.set_yticks([])
 
 
 def _span(values: np.ndarray, margin: float = 0.05) -> tuple[float, float]:
     low, high = np.nanquantile(values, [0.003, 0.997])
-    pad = margin * (high - low) or 0.5
+    pad = margin * (high - low) if high > low else 0.5
     return low - pad, high + pad

@@ -144,7 +144,7 @@ class FitResult:
             return diagnose(truth, self._outcome.assessment, self._outcome.fault)
 
     def to_datatree(self, n: int = 1000, *, seed: int | None = None) -> DataTree:
-        """``n`` draws for ArviZ, with the data, their log-likelihood and predictions. Needs xarray."""
+        """``n`` draws for ArviZ, with the data, log-likelihood and predictions. Needs xarray."""
         joint = self._posterior.joint
         with self._drawing(n, seed):
             draws = collect(map(self._posterior.sites, self._draws(n)), n)
@@ -216,7 +216,8 @@ class FitResult:
         return [
             f"FitResult: {self.stop_reason}",
             f"  guide    {getattr(guide, '__name__', type(guide).__name__)}",
-            f"  loss     {type(getattr(self._loss, 'elbo', self._loss)).__name__}, {self.execution}",
+            f"  loss     {type(getattr(self._loss, 'elbo', self._loss)).__name__}",
+            f"  steps    {self.execution}",
             f"  latents  {', '.join(sites[:12])}{', ...' * (len(sites) > 12)}",
         ]
 

@@ -39,12 +39,12 @@ def _endless_direction(joint: LogJoint, whitening: Whitening, start: Tensor) -> 
     widest = (whitening.stddev() * flat).topk(min(MOST_AXES, int(flat.sum()))).indices
     units = torch.nn.functional.one_hot(widest, len(centre)).to(centre)
     drift = torch.nn.functional.normalize((centre - start) * flat, dim=0)
-    for directions in (units, -units, drift[None][: int(drift.any())]):
-        rays = centre + centre.new_tensor([0.0, *DISTANCES])[:, None] * directions[:, None]
-        heights = joint.value(rays.flatten(0, 1)).view(rays.shape[:2]) if len(rays) else []
-        for direction, ray, height in zip(directions, rays, heights, strict=True):
-            if _never_falls(joint, ray, height):
-                return _largest(direction)
+    directions = torch.cat([units, -units, drift[None][: int(drift.any())]])
+    rays = centre + centre.new_tensor([0.0, *DISTANCES])[:, None] * directions[:, None]
+    heights = joint.value(rays.flatten(0, 1)).view(rays.shape[:2])
+    for direction, ray, height in zip(directions, rays, heights, strict=True):
+        if _never_falls(joint, ray, height):
+            return _largest(direction)
     return torch.zeros_like(centre, dtype=torch.bool)
 
 

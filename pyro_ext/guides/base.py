@@ -83,7 +83,7 @@ class FramedGuide(AutoContinuous):
         return pyro.sample(f"_{self._pyro_name}_{name}", fn, infer={"is_auxiliary": True})
 
     def extension(self, dim: int, growths: int) -> list[Layer]:
-        """The layers to add after ``growths`` earlier additions; none if there are to be no more."""
+        """The layers to add after ``growths`` earlier additions, if any."""
         return []
 
     def grow(self) -> bool:

@@ -80,7 +80,7 @@ class NoiseToUnconstrained(Transform):
 
 
 class _LiveSupport(constraints.Constraint):
-    """Pyro would map draws onto the support of one early run. This gives it the model's own values."""
+    """Gives Pyro the model's own values, where it would use the supports of one early run."""
 
     def __init__(self, values: Callable[[], dict[str, Tensor]], name: str) -> None:
         super().__init__()

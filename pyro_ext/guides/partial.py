@@ -48,8 +48,8 @@ def joint_of_part(part: Program, whole_model: Model, init_loc_fn: InitFn | None)
         return joint.replace(hidden=hidden)
     for name in exposed.discrete:
         raise UnsupportedModelError(
-            f"Discrete site '{name}' is drawn given all the other latents, and this guide sees only "
-            "some. Hide it with poutine.block, and use TraceEnum_ELBO."
+            f"Discrete site '{name}' is drawn given all the other latents, and this guide sees "
+            "only some. Hide it with poutine.block, and use TraceEnum_ELBO."
         )
     frame = find_frame(joint)
     noise = frame.base.sample(2)

@@ -57,7 +57,7 @@ def _versions(program: Program | None) -> list[int]:
 
 @torch.no_grad()
 def _suits(target: Target) -> bool:
-    """At a good fit the score has mean 0 and, by Stein's lemma, a covariance of -1 with the draws."""
+    """At a good fit the score has mean 0 and, by Stein's lemma, covariance -1 with the draws."""
     family = target.posterior.family
     x = family.draw(family.noise(DRAWS))
     score = target.value_and_score(x)[1].nan_to_num(0.0, 0.0, 0.0)

@@ -20,7 +20,7 @@ MOST_CASES, TRIALS = 64, 4
 
 @torch.no_grad()
 def plan_summation(program: Program, layout: Layout, point: Tensor) -> None:
-    """Leave ``layout`` to enumerate in parallel if that matches plain runs, or else list its cases."""
+    """Enumerate in parallel if that matches plain runs, or else list the cases in ``layout``."""
 
     def run(assigned: dict[str, Tensor] | None, last: str | None = None) -> FlatEvaluation:
         return FlatEvaluation(layout, None, point, last=last, assigned=assigned).of(program)
@@ -76,10 +76,10 @@ def _cases(layout: Layout, reason: str) -> list[dict[str, Tensor]]:
         > math.log(MOST_CASES) + 1e-9
     ):
         raise UnsupportedModelError(
-            f"The discrete latent '{next(iter(sites))}' cannot be enumerated in parallel ({reason}), "
-            f"and there are more than {MOST_CASES} cases to run one by one. Put discrete sites in "
-            "plates or under pyro.markov, and index with pyro.ops.indexing.Vindex; or sum them out "
-            "yourself, as MixtureSameFamily does."
+            f"The discrete latent '{next(iter(sites))}' cannot be enumerated in parallel "
+            f"({reason}), and there are more than {MOST_CASES} cases to run one by one. Put "
+            "discrete sites in plates or under pyro.markov, and index with Pyro's "
+            "Vindex; or sum them out yourself, as MixtureSameFamily does."
         )
     choices = [
         [

@@ -118,7 +118,7 @@ class Elimination:
         return (table.values.sum() for table in waiting[len(order)])
 
     def draw(self) -> tuple[dict[int, Tensor], list[Tensor]]:
-        """After ``totals``: indices from the exact conditional, and terms of their log probability."""
+        """After ``totals``: indices from the exact conditional, and their log probabilities."""
         indices: dict[int, Tensor] = {}
         log_probs = []
         for variable, table in reversed(self.conditionals.items()):

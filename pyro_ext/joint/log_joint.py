@@ -117,7 +117,7 @@ class LogJoint:
         )
 
     def draw_discrete(self, point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """The discrete latents from their exact conditional at one point, and its log probability."""
+        """The discrete latents from their exact conditional, and their log probability."""
         layout = self.layout
         if not layout.discrete:
             return {}, point.new_zeros(())

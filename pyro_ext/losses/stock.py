@@ -75,7 +75,9 @@ class _PyroGradient(Objective):
         for leaf in leaves:
             leaf.grad = None
         value = float(elbo.loss_and_grads(program.model, guide, *program.args, **program.kwargs))
-        surrogate = sum((leaf * leaf.grad).sum() for leaf in leaves if leaf.grad is not None)
+        surrogate = torch.stack(
+            [(x * (0 if x.grad is None else x.grad)).sum() for x in leaves]
+        ).sum()
         for leaf in leaves:
             leaf.grad = None
         return Estimate(value + (surrogate - surrogate.detach()))

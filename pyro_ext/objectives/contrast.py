@@ -108,7 +108,8 @@ class Contrast(Objective):
                 family, *self._lesson_noise(family, BURST + 2)
             )
             gain = self.critic.train_on(tasks, lambda net, a=first, b=second: (a(net) + b(net)) / 2)  # type: ignore[misc]
-            if not gain > self.lag:
+            # The first steps of a new critic overshoot, and so say nothing of its lag.
+            if not gain > self.lag and self.critic.steps > 2 * BURST:
                 return
 
     def _lesson_noise(self, family: Family, batches: int) -> tuple[Tensor, Tensor]:

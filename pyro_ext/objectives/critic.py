@@ -26,6 +26,8 @@ class Critic(nn.Module):
     It computes in single precision, whose error is far below that of its own training.
     """
 
+    steps: Tensor
+
     def __init__(self, inputs: int, outputs: int, hidden_dim: int, device: Any) -> None:
         super().__init__()
         self.net = Conditioner(inputs, outputs, hidden_dim, depth=2).to(device, torch.float32)
