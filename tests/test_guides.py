@@ -31,7 +31,7 @@ def test_stock_svi_learns_a_skewed_posterior_in_one_dimension(kind):
     """The best Gaussian in log space has a standard deviation of 0.655."""
     model = exact_models.one_dim_skewed
     guide = kind(model)
-    train(model, guide, Trace_ELBO(64, vectorize_particles=True), 120, rate=0.03)
+    train(model, guide, Trace_ELBO(64, vectorize_particles=True), 200, rate=0.02)
     assert_moments(draws_of(model, guide, count=20_000)["rate"], 0.5, 0.5, tolerance=0.1)
 
 
@@ -179,7 +179,8 @@ def test_own_layers_from_this_package_and_zuko():
         return [autoregressive, flows.Elementwise(dim, flows.SinhArcsinh())]
 
     model = exact_models.correlated_pair
-    result = fit(model, guide=AutoFlow(model, layers=layers), num_steps=150)
+    result = fit(model, guide=AutoFlow(model, layers=layers))
+    assert result.converged and len(result.losses) > 1  # These layers do not start at the identity.
     assert_moments(result.sample(10_000)["w"], 4 / 3, 0.7454)
     with pytest.raises(ValueError, match="2 unconstrained dimensions"):
         AutoFlow(model, layers=layers(5))()

@@ -103,6 +103,13 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / before)
     assert float(subprocess.check_output([sys.executable, "-c", code])) < 0.5
 
 
+def labelled_rows(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        k = pyro.sample("k", dist.Categorical(torch.ones(2)))
+        pyro.sample("y", dist.Normal(mu + 6 * k, 1.0), obs=y)
+
+
 def regression(x, y=None):
     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
     with pyro.plate("rows", len(x)):
@@ -146,6 +153,28 @@ def test_arviz_reads_the_datatree():
     y = torch.tensor([1.0, 2.0, 1.0])
     exact = dist.Normal((4 - y) / 3, (4 / 3) ** 0.5).log_prob(y).sum()
     assert arviz.loo(data).elpd_loo == pytest.approx(float(exact), abs=0.1)
+
+
+def test_a_rows_own_label_is_summed_out_of_its_likelihood():
+    y = torch.tensor([0.3, 2.5, -0.4])
+    tree = fit(labelled_rows, y, num_steps=0).to_datatree(50)
+    means = torch.tensor(tree["posterior"]["mu"].values)[..., None, None] + torch.tensor([0.0, 6.0])
+    exact = dist.Normal(means, 1.0).log_prob(y[:, None]).logsumexp(-1) - math.log(2)
+    assert_close(torch.tensor(tree["log_likelihood"]["y"].values), exact)
+
+
+def test_new_rows_get_new_labels_and_the_old_keep_theirs():
+    y = torch.tensor([0.0, 6.0])
+    result = fit(labelled_rows, y)
+    predictive = pyro.infer.Predictive(labelled_rows, guide=result.guide, num_samples=20)
+    assert predictive(y=y.clone())["k"].float().mean(0).round().tolist() == [0, 1]
+    assert_moments(result.predict(10_000, y + 1)["k"].float(), 0.5, 0.5)
+    assert result.guide(torch.tensor([9.0, -3.0, 9.0]))["k"].tolist() == [1, 0, 1]
+
+
+def test_data_that_were_passed_by_name_do_not_shape_a_prediction():
+    result = fit(regression, torch.ones(3), model_kwargs={"y": torch.ones(3)})
+    assert [result.predict(5, torch.ones(n))["y"].shape[1] for n in (1, 2)] == [1, 2]
 
 
 def test_plots():

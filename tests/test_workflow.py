@@ -119,9 +119,48 @@ def test_a_point_estimate_reaches_the_mode():
     assert_close(result.sample(2)["mu"], torch.full((2,), 1.6), atol=0.01, rtol=0)
 
 
-def test_a_pyro_guide_with_a_hidden_enumerated_site():
+def test_a_pyro_guide_on_one_of_two_modes_is_not_called_converged():
+    model = awkward_models.sign_ambiguity
+    guide = autoguide.AutoNormal(
+        model, init_loc_fn=autoguide.init_to_value(values={"z": torch.tensor(3.0)})
+    )
+    assert "several modes" in fit(model, guide=guide).stop_reason
+
+
+def test_a_badly_scaled_parameter_is_learned_under_a_pyro_guide():
+    def model():
+        mean = pyro.param("mean", torch.tensor(0.0)) + pyro.sample("z", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(mean, 3000.0), obs=torch.tensor(5e4))
+
+    fit(model, guide=autoguide.AutoNormal(model))
+    assert abs(pyro.param("mean") - 5e4) < 300
+
+
+@pytest.mark.parametrize("kind", [autoguide.AutoNormal, autoguide.AutoDelta])
+def test_a_pyro_guide_keeps_its_minibatches(kind):
+    model = exact_models.local_latents_subsampled
+    guide = kind(model)
+    assert fit(model, guide=guide, num_steps=2).sample(3)["z"].shape == (3, 4)
+    assert guide()["z"].shape == (2,)
+
+
+def test_a_guide_with_dropout_is_left_to_pyro():
+    def guide():
+        loc = torch.nn.functional.dropout(pyro.param("loc", torch.ones(50))).mean()
+        pyro.sample("mu", dist.Normal(loc, 0.4))
+
+    assert "Pyro's own" in fit(exact_models.one_dim, guide=guide, num_steps=2).execution
+
+
+def test_a_jit_elbo_in_svi_gets_a_clear_error():
+    with pytest.raises(TypeError, match="PathGradientELBO"), pytest.warns():
+        infer.JitTrace_ELBO().loss_and_grads(hierarchy, AutoFlow(hierarchy))
+
+
+@pytest.mark.parametrize("kind", [autoguide.AutoNormal, AutoFlow])
+def test_a_guide_with_a_hidden_enumerated_site(kind):
     model = exact_models.enumerated
-    guide = autoguide.AutoNormal(poutine.block(model, hide=["k"]))
+    guide = kind(poutine.block(model, hide=["k"]))
     result = fit(model, guide=guide, loss=infer.TraceEnum_ELBO(), num_steps=200)
     assert_moments(result.sample(10_000)["mu"], 0.2689, 0.8346, tolerance=0.1)
 

@@ -10,8 +10,10 @@ from pyro.infer import ELBO
 from tqdm.auto import tqdm
 
 from ..checks import require_count
+from ..frame.search import Frame, find_frame
 from ..guides.base import FramedGuide
 from ..guides.flows import AutoFlow
+from ..guides.partial import unblocked
 from ..guides.posterior import Posterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, seeded
@@ -20,6 +22,8 @@ from .outcome import train
 from .pairing import loss_for, pair
 from .result import FitResult
 from .step import Compile, check_schedule
+
+MOST_SURVEYED = 200
 
 
 def fit(
@@ -72,12 +76,21 @@ def fit(
         trainer = loss_for(guide, loss)
         trainer.check_model(joint)
         if isinstance(guide, FramedGuide):
-            frame = guide.set_up(joint, learn_parameters=True)
+            frame: Frame | None = guide.set_up(joint, learn_parameters=True)
             posterior: Posterior = guide.posterior
         else:
-            frame, (posterior, trainer) = None, pair(joint, guide, loss)
+            posterior, trainer = pair(joint, guide, loss)
+            frame = _survey(joint)
         outcome = train(guide, posterior, trainer, frame, num_steps, compile, bar)
         return FitResult(guide, posterior, trainer, outcome, int(torch.randint(2**62, ())))
+
+
+def _survey(joint: LogJoint) -> Frame | None:
+    """A small model's frame still shows its modes, and brings its parameters near their best."""
+    size = joint.layout.dim + sum(leaf.numel() for leaf in joint.layout.leaves)
+    if size > MOST_SURVEYED or joint.layout.unscored:
+        return None
+    return find_frame(joint, learn_parameters=True)
 
 
 def check_pair(model: Model, guide: Any, loss: Any) -> None:
@@ -85,7 +98,7 @@ def check_pair(model: Model, guide: Any, loss: Any) -> None:
         raise TypeError(f"model must be a callable Pyro model, not {type(model).__name__}.")
     if guide is not None and (isinstance(guide, type) or not callable(guide)):
         raise TypeError(f"guide must be a guide, such as AutoFlow(model), not {guide!r:.80}.")
-    if isinstance(guide, FramedGuide) and guide.model != model:
+    if isinstance(guide, FramedGuide) and model not in (guide.model, unblocked(guide.model)):
         raise ValueError("guide was built for another model. Build it from the model that you fit.")
     if loss is not None and not isinstance(loss, ELBO):
         raise TypeError(f"loss must be a loss, such as PathGradientELBO(), not {loss!r:.80}.")

@@ -36,7 +36,8 @@ def train(
     compile: Compile,
     bar: tqdm,
 ) -> Outcome:
-    """``frame`` is given if it has just been found, and so the family is untrained."""
+    """``frame`` is given if it has just been found. One of our own guides is then untrained."""
+    is_new = frame is not None and isinstance(guide, FramedGuide)
 
     def grow() -> bool:
         return isinstance(guide, FramedGuide) and guide.posterior is posterior and guide.grow()
@@ -52,12 +53,12 @@ def train(
 
     # Far from the posterior the ELBO's gradient is much the cheaper and clearer guide.
     warms_up = isinstance(loss, VariationalContrastiveDivergence) and num_steps is None
-    training = begin(PathGradientELBO() if warms_up else loss, untrained=frame is not None)
+    training = begin(PathGradientELBO() if warms_up else loss, untrained=is_new)
     try:
         if warms_up:
             training.until_good()
             has_trained = bool(training.losses)
-            training = begin(loss, untrained=frame is not None and not has_trained)
+            training = begin(loss, untrained=is_new and not has_trained)
             training.must_train = has_trained
         if num_steps is None:
             ending = training.until_good()
@@ -68,6 +69,8 @@ def train(
         training.keep_the_better()
         loss.bind(posterior)
         ending, training.parameters_settled = "it was interrupted", False
+    if frame and isinstance(posterior, WrittenPosterior):
+        posterior.missed_modes.fill_(frame.missed_modes + (not posterior.covers_the_modes(frame)))
     fault = _known_fault(posterior) or training.trouble()
     if fault is None and not (training.best.is_good and training.parameters_settled):
         fault = ending
@@ -77,7 +80,7 @@ def train(
 
 def _known_fault(posterior: Posterior) -> str | None:
     if posterior.missed_modes:
-        return "the posterior has several modes, and the guide covers one"
+        return "the posterior has several modes, and the guide misses some"
     if isinstance(posterior, WrittenPosterior) and posterior.written.point_estimates:
         return f"the guide has only a point estimate of '{posterior.written.point_estimates[0]}'"
     return None

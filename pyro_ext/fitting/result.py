@@ -113,7 +113,8 @@ class FitResult:
                 ignored where they are observed, and may be None.
             model_kwargs: New keyword arguments.
             sites: Only these sites.
-            fresh: Latent sites to draw from their prior, such as the effects of new groups.
+            fresh: Latent sites to draw from their prior, such as the effects of new groups. With
+                new arguments, discrete sites in a plate or a chain always are.
             seed: As for ``sample``.
         """
         joint = self._posterior.joint
@@ -123,7 +124,9 @@ class FitResult:
             kwargs={**joint.program.kwargs, **(model_kwargs or {})},
         )
         latents = [*joint.layout.latents, *joint.layout.discrete]
-        fresh = _names("fresh", fresh, latents) if fresh else ()
+        fresh = _names("fresh", fresh, latents) if fresh else []
+        if not joint.program.equals(program):
+            fresh += [name for name, site in joint.layout.discrete.items() if site.is_local]
 
         def chunk(x: Tensor) -> dict[str, Tensor]:
             found = predict(joint, program, self._posterior.sites(x, latents), fresh)

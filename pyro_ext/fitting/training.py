@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..analysis.assessment import TOLERATED_FAILURES, Assessment, reweight_modes
+from ..families.explicit import ExplicitFamily
 from ..guides.posterior import Posterior, Target
 from ..losses.base import Loss
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, assign
@@ -145,6 +146,8 @@ class Training:
 
     def _assess(self, untrained: bool = False) -> Assessment:
         truth = self.loss.truth_for(self.posterior)
+        # A user's own layers need not start as the identity, and a flow has its density anyway.
+        untrained = untrained and not isinstance(self.posterior.family, ExplicitFamily)
         reweight_modes(truth, untrained)
         return self.loss.judge(truth, untrained)
 

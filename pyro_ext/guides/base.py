@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import pyro
@@ -15,8 +14,6 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoContinuous, AutoGuide
 from pyro.poutine import Trace
-from pyro.poutine.enum_messenger import EnumMessenger
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from ..errors import first_line
@@ -28,6 +25,7 @@ from ..frame.stand_in import SimulatedDensity
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, seeded
+from .discrete import draw_discrete
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
 from .posterior import FlatPosterior, FramedPosterior
@@ -171,7 +169,7 @@ class FramedGuide(AutoContinuous):
         self.watch = DataWatch(joint.program)
         self._prototype_frames = {
             plate.name: plate._replace(size=layout.batch_sizes.get(plate.name, plate.size))
-            for name in (*layout.latents, *joint.own_discrete)
+            for name in layout.latents
             for plate in layout.placings[name].plates
         }
         # NeuTraReparam reads the sites' names from the first, and the plates' dims from the second.
@@ -182,23 +180,31 @@ class FramedGuide(AutoContinuous):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample every latent site. Takes the model's arguments."""
+        if torch.jit.is_tracing():
+            raise TypeError(
+                f"{type(self).__name__} cannot run under torch.jit. Use PathGradientELBO() "
+                "in place of a Jit ELBO, or pyro_ext.fit, which traces and compiles the whole step."
+            )
         posterior = self.prepare(*args, **kwargs)
         points, points_log_det = self.sample_points(posterior)
         particles, rows = points.shape[:-1], points.reshape(-1, points.shape[-1])
         values, log_det = posterior.joint.latents(rows)
-        discrete, log_prob = _draw_discrete(posterior.joint, rows, args, kwargs)
+        discrete, log_prob, layout = draw_discrete(posterior.joint, rows, args, kwargs)
         if poutine.get_mask() is not False:
             # In a site of its own, out of reach of the masks and scales of the model's plates.
             log_density = (log_prob - log_det).reshape(particles) - points_log_det
             self.sample_auxiliary(
                 "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
             )
-        plates, values = self._create_plates(*args, **kwargs), values | discrete
+        plates, values = dict(self._create_plates(*args, **kwargs)), values | discrete
         for name, value in values.items():
-            own_plates, event_dim = posterior.joint.layout.placings[name]
+            own_plates, event_dim = layout.placings[name]
             shape = torch.broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
             with ExitStack() as stack:
                 for plate in own_plates:
+                    if plate.name not in plates:  # It holds only discrete sites..
+                        size = layout.batch_sizes.get(plate.name)
+                        plates[plate.name] = pyro.plate(plate.name, plate.size, size, dim=plate.dim)
                     stack.enter_context(plates[plate.name])
                 value = pyro.subsample(value.reshape(shape), event_dim=event_dim)
                 values[name] = pyro.sample(name, dist.Delta(value, event_dim=event_dim))
@@ -261,25 +267,6 @@ class FramedGuide(AutoContinuous):
 
 def _shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {key: value.shape for key, value in state.items()}
-
-
-def _draw_discrete(
-    joint: LogJoint, points: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[dict[str, Tensor], Tensor | float]:
-    """From their exact conditional, so that any ELBO is that of the continuous latents alone."""
-    names, program = joint.own_discrete, replace(joint.program, args=args, kwargs=kwargs)
-    is_enumerating = any(isinstance(handler, EnumMessenger) for handler in _PYRO_STACK)
-    if is_enumerating and all(joint.layout.discrete[name].is_marked for name in names):
-        names = []  # TraceEnum_ELBO sums them out itself.
-    elif poutine.get_mask() is not False:
-        joint = joint.replace(program=program)
-    elif not joint.program.is_call(program):
-        # A prediction for other arguments concerns new rows, whose labels come from the prior.
-        names = [name for name in names if not joint.layout.placings[name].plates]
-    if not names:
-        return {}, 0.0
-    values, log_prob = joint.map(joint.draw_discrete, points)
-    return {name: values[name] for name in names if name in values}, log_prob
 
 
 def _accepts(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 
 from ..errors import NeedsPyroError, NoDensityError, UnsupportedModelError, first_line
-from ..families.base import Base
+from ..families.base import Base, MixtureBase
 from ..families.explicit import ExplicitFamily
 from ..families.family import Family
 from ..families.semi_implicit import SemiImplicitFamily
+from ..frame.search import Frame
 from ..joint.forward import locate
 from ..joint.log_joint import LogJoint
 from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
@@ -27,9 +29,10 @@ class WrittenGuide:
     def __init__(self, joint: LogJoint, guide: Model) -> None:
         self.joint, self.guide = joint, guide
         self.like = torch.zeros_like(joint.layout.flatten(lambda latent: latent.initial))
-        for _ in range(2):  # A PyroModule replaces the tensors that its first run made.
-            first = FirstRun(joint.layout, self.like)
-            self._program().run(first, validate=True)
+        # A plain run comes first, in which a lazy guide builds itself for the true minibatches.
+        poutine.block(guide)(*joint.program.args, **joint.program.kwargs)
+        first = FirstRun(joint.layout, self.like)
+        self._program().run(first, validate=True)
         self.parameters = first.found
         runs = [first, *(self.run(self.like, scored=False) for _ in range(3))]
         self.point_estimates = [
@@ -74,14 +77,15 @@ class WrittenGuide:
                 f"The guide draws only {len(y)} numbers for {len(self.like)} latent ones, so it "
                 "has no density over them."
             )
-        if (
-            len(y) > len(self.like)
-            or same.log_prob() != self.run(self.like, mixing[0], y).log_prob()
-        ):
+        advice = "Draw it with pyro_ext.mixing_noise, and train with SemiImplicitELBO()."
+        if len(y) > len(self.like):
             raise UnsupportedModelError(
-                "The guide draws noise beyond the model's latents, at its sites "
-                f"{list(first.pieces)} or outside any site. Draw it with pyro_ext.mixing_noise, "
-                "and train with SemiImplicitELBO()."
+                f"The guide's sites {list(first.pieces)} draw more noise than the model has "
+                f"latents. {advice}"
+            )
+        if same.log_prob() != self.run(self.like, mixing[0], y).log_prob():
+            raise NeedsPyroError(
+                f"The guide draws noise outside any site, as dropout does. {advice}"
             )
 
     def _program(self) -> Program:
@@ -192,6 +196,16 @@ class WrittenPosterior(Posterior):
         except RuntimeError as failure:
             reason = f"vmap cannot run the guide: {first_line(failure)}"
             self.joint = written.joint = joint.replace(loop_reason=reason)
+
+    @torch.no_grad()
+    def covers_the_modes(self, frame: Frame) -> bool:
+        """Whether the draws share themselves among the frame's modes as the posterior does."""
+        if not isinstance(frame.base, MixtureBase):
+            return True
+        values = self.joint.latents(self.points(self.family.draw(self.family.noise(2048)))[0])[0]
+        x = frame.whitening.inverse(locate(self.joint.replace(placement=frame.centring), values)[0])
+        shares = frame.base.log_shares(x).exp().nanmean(1)
+        return bool((shares - frame.base.log_weights.exp()).abs().max() < 0.1)
 
     def give(self, program: Program) -> None:
         """Run the model and the guide on this program's arguments from now on."""

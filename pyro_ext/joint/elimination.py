@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -81,6 +81,7 @@ class Elimination:
         self.batch_dims = batch_dims
         self.variables: dict[int, Variable] = {}
         self.tables: list[Table] = []
+        self.site_tables: dict[str, Table] = {}
         self.conditionals: dict[int, Table] = {}
 
     def add_variable(self, site: Message) -> None:
@@ -100,6 +101,7 @@ class Elimination:
         unplated = set(range(-self.batch_dims, 0)) - {dim for _, dim in plates}
         terms = terms.sum(list(unplated), keepdim=True) if unplated else terms
         self.tables.append(Table(tuple(sorted(found)), plates, terms))
+        self.site_tables[site["name"]] = self.tables[-1]
 
     def totals(self) -> Iterator[Tensor]:
         """Terms whose sum is the log density with every variable summed out."""
@@ -125,6 +127,28 @@ class Elimination:
             indices[variable], log_prob = draw_index(table.at(indices))
             log_probs.append(log_prob)
         return indices, log_probs
+
+    def row_likelihoods(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """After ``totals``: for those sites that have one variable for each row, it summed out."""
+        indices, found = self.draw()[0], {}
+        for name in names:
+            table = self.site_tables[name]
+            own = [
+                v
+                for v in table.variables
+                if table.plates and self.variables[v].plates == table.plates
+            ]
+            if len(own) == 1:
+                others = {v: index for v, index in indices.items() if v != own[0]}
+                parts = [
+                    Table((own[0],), part.plates, part.at(others)).within(table.plates).values
+                    for part in self.tables
+                    if own[0] in part.variables and part is not table
+                ]
+                found[name] = (
+                    sum(parts[1:], parts[0]).log_softmax(0) + table.at(others)
+                ).logsumexp(0)
+        return found
 
     def _eliminate(self, variable: int, tables: list[Table]) -> Table:
         own = self.variables[variable]

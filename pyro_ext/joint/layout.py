@@ -52,6 +52,8 @@ class Discrete:
     initial: Tensor
     is_marked: bool
     """Whether the model asks Pyro to enumerate it."""
+    is_local: bool
+    """Whether it belongs to a row or a time step, and so not to new data."""
 
     def pick(self, index: Tensor) -> Tensor:
         return self.support[index.reshape(-1)].reshape(self.initial.shape)
@@ -261,6 +263,7 @@ class _Inspector(Visitor):
             support,
             value,
             site["infer"].get("enumerate") == "parallel",
+            bool(site["cond_indep_stack"]) or "_markov_scope" in site["infer"],
         )
         self._score(site, value)
         return value.clone()

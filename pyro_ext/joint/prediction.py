@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedModelError
-from .densities import Message, site_log_terms, site_mask
+from .densities import Message, reinterpreted_dims, site_log_terms, site_mask
+from .evaluation import Evaluation
 from .forward import draw
 from .log_joint import LogJoint
 from .program import Program, Visitor
@@ -36,11 +37,26 @@ def predict(
 
 @torch.no_grad()
 def log_likelihood(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For each draw, the log density of each observed element. A masked one has zero."""
+    """For each draw, the log density of each observed element. A masked one has zero.
+
+    A row's own discrete latents are summed out, since they were drawn to suit that very row.
+    """
 
     def score_one(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         run = _Scorer(joint, values)
         joint.program.run(run)
+        elimination = (
+            Evaluation(joint.layout, values).of(joint.program).elimination
+            if joint.layout.discrete
+            else None
+        )
+        if elimination is not None:
+            summed = elimination.row_likelihoods(run.found)
+            run.found |= {
+                name: rows.reshape(run.shapes[name])
+                for name, rows in summed.items()
+                if rows.numel() == run.shapes[name].numel()
+            }
         return run.found
 
     return joint.map(score_one, dict(draws), chunked=True)
@@ -64,12 +80,17 @@ class _Replay(Visitor):
 
 
 class _Scorer(_Replay):
+    def __init__(self, joint: LogJoint, values: Mapping[str, Tensor]) -> None:
+        super().__init__(joint, values)
+        self.shapes: dict[str, torch.Size] = {}
+
     def observed(self, site: Message) -> None:
         name = site["name"]
         if name in self.layout.observed and name not in self.layout.unscored:
             terms = site_log_terms(site, site["value"], name in self.layout.bounded_by_latents)
             if terms is not None:
                 self.found[name] = terms
+                self.shapes[name] = terms.shape[: terms.dim() - reinterpreted_dims(site["fn"])]
 
 
 class _Predictor(_Replay):
@@ -84,7 +105,10 @@ class _Predictor(_Replay):
         fn, value = site["fn"], site["value"]
         if site_mask(site) is not False and not isinstance(innermost(fn), dist.Unit | dist.Delta):
             batch_shape = value.shape[: max(0, value.dim() - len(fn.event_shape))]
-            batch_shape = torch.broadcast_shapes(batch_shape, fn.batch_shape)
+            # Data outside any plate may have dimensions that the distribution lacks.
+            batch_shape = (
+                batch_shape[: max(0, len(batch_shape) - len(fn.batch_shape))] + fn.batch_shape
+            )
             site["value"] = self._draw(
                 site, fn if batch_shape == fn.batch_shape else fn.expand(batch_shape)
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -20,6 +21,7 @@ from pyro.poutine.runtime import effectful
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 
 from .densities import Message, site_mask
 from .supports import innermost
@@ -102,6 +104,23 @@ class Program:
             and other.kwargs.keys() == self.kwargs.keys()
             and all(other.kwargs[name] is value for name, value in self.kwargs.items())
         )
+
+    def equals(self, other: Program) -> bool:
+        """Whether both pass equal values, be it by position or by name."""
+        if self.is_call(other):
+            return True
+        signature = inspect.signature(getattr(self.model, "forward", self.model))
+        (ours, shape), (theirs, other_shape) = (
+            tree_flatten(dict(sorted(signature.bind(*each.args, **each.kwargs).arguments.items())))
+            for each in (self, other)
+        )
+        return shape == other_shape and all(map(_equal, ours, theirs))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
 
 
 class Visitor(Messenger):

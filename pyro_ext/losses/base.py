@@ -179,7 +179,9 @@ class Loss(ELBO, nn.Module):
         refine = self.refinement(target.posterior)
         if has_weights(target.posterior.family) and refine is None:
             return weigh(target, untrained)
-        if untrained and (weighed := weigh(target, untrained)).is_excellent:
+        # The weights are far cheaper than the chains, and HMC cannot spoil draws that are exact.
+        has_density = untrained or isinstance(target.posterior.family, ExplicitFamily)
+        if has_density and (weighed := weigh(target, untrained)).is_excellent:
             return weighed
         return drift(target, refine)
 
