@@ -18,6 +18,7 @@ from ..joint.forward import simulate
 from ..joint.log_joint import LogJoint
 from ..joint.program import Program, seeded
 from ..objectives.base import Objective, assign
+from ..objectives.contrast import MAX_DENSE_DIM
 from ..objectives.critic import Critic
 from ..objectives.denoising import Denoising
 from ..objectives.density_ratio import DensityRatio
@@ -44,7 +45,8 @@ class CriticLoss(Loss):
         """The critic, its steps and the size of its batches."""
         critic = Critic(family.dim, outputs, self.hidden_dim, family.base.origin.device)
         batch_size = self.batch_size if family.is_vectorised else LOOPED_BATCH
-        return critic, self.critic_steps, batch_size
+        # A batch must outnumber the dimensions that its covariance has.
+        return critic, self.critic_steps, max(batch_size, 2 * min(family.dim, MAX_DENSE_DIM))
 
 
 class DensityRatioELBO(CriticLoss):
@@ -135,7 +137,7 @@ class DenoisingELBO(CriticLoss):
         hidden_dim: The units in each of the denoiser's two hidden layers.
     """
 
-    batch_size = 128
+    batch_size = 64
     saved_options = ("noise_scale", "critic_steps", "hidden_dim")
 
     def __init__(

@@ -17,7 +17,7 @@ class Denoising(Contrast):
     of the density itself, so the reported loss has the entropy of the moment-matched base.
     """
 
-    lag = 5e-3
+    lag = 2e-2
 
     def __init__(self, critic: Critic, steps: int, batch_size: int, sigma: float) -> None:
         super().__init__(critic, steps, batch_size)
