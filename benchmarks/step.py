@@ -34,7 +34,7 @@ def add_arguments(parser):
     parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
 
 
-def milliseconds(steps, repeats=7, calls=STEPS_BETWEEN_REVIEWS):
+def milliseconds(steps, repeats=15, calls=STEPS_BETWEEN_REVIEWS):
     """The median time of each step. They take turns, so that all see the same machine."""
     times = {name: [] for name in steps}
     for _ in range(repeats):

@@ -1,21 +1,16 @@
 """Models of the kinds that trip autoguides up, each with an exact answer, as in exact_models.py."""
 
 import math
+from functools import partial
 
+import exact_models
 import pyro
 import pyro.distributions as dist
 import torch
 from exact_models import SEEN, Y_NAN, Y
 
 TRUTH = {}
-
-
-def truth(**sites):
-    def record(model):
-        TRUTH[model.__name__] = sites
-        return model
-
-    return record
+truth = partial(exact_models.truth, TRUTH)
 
 
 def on_grid(log_density, low, high):

@@ -114,8 +114,8 @@ class FramedGuide(AutoContinuous):
         """Start afresh on ``joint``, leaving the previous posterior to whoever holds it."""
         layout = joint.layout
         if layout.unscored:
-            covers_data = not set(layout.unscored) <= layout.latents.keys()
-            joint = joint.replace(stand_in=SimulatedDensity(joint, covers_data, FRAME_SIMULATIONS))
+            stand_in = SimulatedDensity(joint, layout.lacks_likelihood, FRAME_SIMULATIONS)
+            joint = joint.replace(stand_in=stand_in)
         frame = find_frame(joint, self.init_scale, learn_parameters)
         self._adopt(joint, frame)
         return frame

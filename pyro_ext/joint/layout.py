@@ -106,6 +106,10 @@ class Layout:
     """With ``operations``, the size and number of the tensors that one gradient keeps."""
 
     @property
+    def lacks_likelihood(self) -> bool:
+        return not set(self.unscored) <= self.latents.keys()
+
+    @property
     def sizes(self) -> list[int]:
         return [latent.initial.numel() for latent in self.latents.values()]
 

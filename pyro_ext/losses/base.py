@@ -67,9 +67,7 @@ class Loss(ELBO, nn.Module):
 
     def check_model(self, joint: LogJoint) -> None:
         for name in joint.layout.unscored:
-            contrast = (
-                "prior" if set(joint.layout.unscored) <= joint.layout.latents.keys() else "joint"
-            )
+            contrast = "joint" if joint.layout.lacks_likelihood else "prior"
             raise UnsupportedModelError(
                 f"Site '{name}' of the model has no density, which {type(self).__name__} needs. "
                 f"Use DensityRatioELBO(contrast='{contrast}')."

@@ -85,8 +85,7 @@ class DensityRatioELBO(CriticLoss):
 
     def check_model(self, joint: LogJoint) -> None:
         layout = joint.layout
-        lacks_likelihood = not set(layout.unscored) <= layout.latents.keys()
-        if self.contrast == "adaptive" or (self.contrast == "prior" and lacks_likelihood):
+        if self.contrast == "adaptive" or (self.contrast == "prior" and layout.lacks_likelihood):
             return super().check_model(joint)
         for name, parameter in layout.parameters.items():
             leaf = parameter.leaf
