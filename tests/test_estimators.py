@@ -92,20 +92,20 @@ def test_the_bounds_enclose_the_elbo_and_tighten():
 
 
 def bent_noise():
-    """z = loc + e + bend * tanh(e), whose entropy is the mean log slope plus a constant."""
-    loc, bend = pyro.param("loc", torch.tensor(0.5)), pyro.param("bend", torch.tensor(2.0))
+    """z = loc + e + bend * tanh(2 e), whose entropy is the mean log slope plus a constant."""
+    loc, bend = pyro.param("loc", torch.tensor(0.5)), pyro.param("bend", torch.tensor(1.0))
     noise = torch.randn(())
-    pyro_ext.implicit_sample("z", loc + noise + bend * noise.tanh())
+    pyro_ext.implicit_sample("z", loc + noise + bend * (2 * noise).tanh())
 
 
 @pytest.mark.parametrize("loss", [pyro_ext.DensityRatioELBO, pyro_ext.DenoisingELBO])
 def test_critics_give_the_gradient_of_the_kl(loss):
     noise = torch.linspace(-8, 8, 4001)
-    weights, bent = (-(noise**2) / 2).softmax(0), noise.tanh()
-    slope = 1 - bent**2
-    expected = [0.5, weights @ ((noise + 2 * bent) * bent - slope / (1 + 2 * slope))]
+    weights, bent = (-(noise**2) / 2).softmax(0), (2 * noise).tanh()
+    slope = 2 * (1 - bent**2)
+    expected = [0.5, weights @ ((noise + bent) * bent - slope / (1 + slope))]
     # Without a critic the entropy would be a Gaussian's, and the slope in bend measurably off.
-    z = noise + 2 * bent
+    z = noise + bent
     assert abs(weights @ (z * bent) * (1 - 1 / (weights @ z**2)) - expected[1]) > 0.04
     rows = gradients(loss(512), standard_normal, bent_noise, 300, warm_up=100)
     assert_mean(rows, expected, bias=0.012)
