@@ -142,3 +142,24 @@ def test_locate_inverts_the_map_to_the_latents(model, float64):
     points = torch.randn(5, joint.layout.dim)
     values, log_det = joint.latents(points)
     assert_close(locate(joint, values), (points, -log_det))
+
+
+def test_a_simulated_prior_replaces_the_models_own_beside_a_discrete_site():
+    def flat_prior(points):
+        return points.new_zeros(len(points))
+
+    flat_prior.covers_data = False
+    mu = torch.tensor([-1.0, 0.5, 3.0])
+    likelihood = dist.Normal(mu + torch.tensor([[0.0], [2.0]]), 1.0).log_prob(torch.tensor(2.0))
+    joint = joint_of(exact_models.enumerated).replace(stand_in=flat_prior)
+    assert_close(joint(mu[:, None]), likelihood.exp().mean(0).log())
+
+
+def test_a_prior_that_may_follow_a_discrete_site_is_not_simulated():
+    def model():
+        k = pyro.sample("k", dist.Bernoulli(0.5))
+        mu = pyro.sample("mu", dist.Normal(2 * k, 1.0))
+        pyro.sample("y", dist.Normal(mu, 1.0), obs=torch.tensor(2.0))
+
+    with pytest.raises(UnsupportedModelError, match="'k' must come after"):
+        fit(model, loss=DensityRatioELBO(contrast="prior"))

@@ -172,13 +172,14 @@ class LogJoint:
         plates = {frame.name for name in self.layout.latents for frame in placings[name].plates}
         is_own = program is self.program
         minibatched = () if is_own else self.layout.batch_sizes.keys() - plates
-        replaced = () if self.stand_in is None else self.layout.latents
+        layout = self.layout
+        if self.stand_in is not None:
+            layout = dataclasses.replace(layout, unscored=[*layout.unscored, *layout.latents])
 
         def log_density(given: dict[str, Tensor], case: Mapping[str, Tensor] | None) -> Tensor:
-            run = Evaluation(self.layout, given, minibatched=minibatched, assigned=case)
+            run = Evaluation(layout, given, minibatched=minibatched, assigned=case)
             run.parameters = run.parameters if is_own else {}
-            terms = run.of(program).log_densities.items()
-            return total([term for name, term in terms if name not in replaced], points)
+            return total(run.of(program).log_densities.values(), points)
 
         rest = log_det if self.stand_in is None else self.stand_in(points)
         return rest + self.map(

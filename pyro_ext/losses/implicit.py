@@ -87,6 +87,13 @@ class DensityRatioELBO(CriticLoss):
         layout = joint.layout
         if self.contrast == "adaptive" or (self.contrast == "prior" and layout.lacks_likelihood):
             return super().check_model(joint)
+        earlier = layout.order[: layout.order.index(next(reversed(layout.latents)))]
+        for name in layout.discrete:
+            if self.contrast == "prior" and name in earlier:
+                raise UnsupportedModelError(
+                    "The prior contrast simulates the continuous latents alone, so discrete site "
+                    f"'{name}' must come after them. Move it, or use contrast='joint'."
+                )
         for name, parameter in layout.parameters.items():
             leaf = parameter.leaf
             if leaf.requires_grad and (self.contrast == "joint" or _moves_prior(joint, leaf)):
