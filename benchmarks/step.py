@@ -67,7 +67,7 @@ def in_fit(guide, loss, data, compile):
 
     def reviewed_step():
         if next(counter) % STEPS_BETWEEN_REVIEWS == 0:
-            loss.objective.review(step.family, step.target)
+            loss.objective.review(step.family)
         step(rate)
 
     return reviewed_step

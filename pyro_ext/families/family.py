@@ -12,6 +12,8 @@ from .base import Base
 
 LogDensity = Callable[[Tensor], Tensor]
 """From points ``(n, dim)`` to unnormalised log densities ``(n,)``."""
+ValueAndScore = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""The same with the gradients, both detached."""
 
 
 class Family(nn.Module):

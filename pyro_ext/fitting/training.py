@@ -117,7 +117,7 @@ class Training:
         self.culprit = None
         for window, rates in enumerate((self.rate * ramps.clamp(max=1)).split(WINDOW)):
             if window * WINDOW % STEPS_BETWEEN_REVIEWS == 0:
-                self.loss.objective.review(self.posterior.family, self.target)
+                self.loss.objective.review(self.posterior.family)
             losses = torch.stack([self.step(rate) for rate in rates])
             self.losses += losses.tolist()
             self.bar.set_postfix_str(f"loss {losses.nanmean():.6g}", refresh=False)

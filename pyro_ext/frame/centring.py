@@ -116,9 +116,7 @@ def non_centred_start(latent: Latent) -> Tensor:
 
 def moving_coordinates(layout: Layout) -> Tensor:
     """Which flat coordinates centring acts on."""
-    return layout.flatten(
-        lambda latent: torch.full_like(latent.initial, latent.moving_prior is not None)
-    ).bool()
+    return layout.mask([name for name, latent in layout.latents.items() if latent.moving_prior])
 
 
 def learn_centring(joint: LogJoint, points: Tensor, widths: Tensor) -> Centring:

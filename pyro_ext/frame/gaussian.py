@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .lbfgs import ValueAndGradient
+from ..families.family import ValueAndScore
 from .whitening import MAX_DENSE_DIM, LowRankWhitening, Whitening
 
 MAX_RANK = 64
@@ -42,7 +42,7 @@ def balanced_noise(like: Tensor, pairs: int) -> Tensor:
 
 
 def fit_gaussian(
-    target: ValueAndGradient, start: Whitening, noise: Tensor, iterations: int = 60
+    target: ValueAndScore, start: Whitening, noise: Tensor, iterations: int = 60
 ) -> GaussianFit:
     """Improve ``start``. The noise is fixed, so a step is kept only if it raises the ELBO."""
     best, gradients = measure(target, start, noise)
@@ -71,7 +71,7 @@ def fit_gaussian(
 
 
 def measure(
-    target: ValueAndGradient, whitening: Whitening, noise: Tensor
+    target: ValueAndScore, whitening: Whitening, noise: Tensor
 ) -> tuple[GaussianFit, Tensor]:
     """The ELBO of a Gaussian on fixed noise, and the target's gradients at those points."""
     values, gradients = target(whitening(noise))
@@ -87,7 +87,7 @@ def is_runaway(whitening: Whitening) -> Tensor:
     return whitening.stddev() > WIDEST
 
 
-def add_low_rank(target: ValueAndGradient, fit: GaussianFit, noise: Tensor) -> GaussianFit:
+def add_low_rank(target: ValueAndScore, fit: GaussianFit, noise: Tensor) -> GaussianFit:
     """Correct a diagonal Gaussian along the directions in which it is most wrong.
 
     They are the extreme eigenvectors of the whitened Hessian, found by block Lanczos iteration.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+from ..families.family import ValueAndScore
 
 HISTORY = 20
 TOLERANCE = 1e-3
@@ -25,7 +24,7 @@ class Summits(NamedTuple):
     settled: Tensor
 
 
-def maximise(function: ValueAndGradient, starts: Tensor, scale: Tensor, iterations: int) -> Summits:
+def maximise(function: ValueAndScore, starts: Tensor, scale: Tensor, iterations: int) -> Summits:
     """Climb from each row of ``starts``. ``scale`` is a guess at the size of a sensible step."""
 
     def evaluate(points: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..families.base import MixtureBase
+from ..families.family import ValueAndScore, value_and_score
 from ..joint.log_joint import LogJoint
 from .gaussian import GaussianFit, fit_gaussian
-from .lbfgs import Summits, ValueAndGradient
+from .lbfgs import Summits
 from .whitening import DenseWhitening, lower_factor
 
 SHALLOWEST_VALLEY = 0.2
@@ -38,9 +39,7 @@ def distinct_modes(joint: LogJoint, summits: Summits) -> list[int]:
             modes.append(int(open_.nonzero()[0]))
 
 
-def fit_mixture(
-    target: ValueAndGradient, fits: list[GaussianFit], noise: Tensor
-) -> list[GaussianFit]:
+def fit_mixture(target: ValueAndScore, fits: list[GaussianFit], noise: Tensor) -> list[GaussianFit]:
     """Refine each Gaussian on its own share of the target, whose mass its ELBO then bounds."""
     for _ in range(SWEEPS):
         fits = _heavy(fits)
@@ -77,13 +76,10 @@ def _mixture(fits: list[GaussianFit]) -> MixtureBase:
     return MixtureBase(locs.new_tensor([fit.elbo - fits[0].elbo for fit in fits]), locs, scales)
 
 
-def _share(target: ValueAndGradient, mixture: MixtureBase, mode: int) -> ValueAndGradient:
+def _share(target: ValueAndScore, mixture: MixtureBase, mode: int) -> ValueAndScore:
     def share(points: Tensor) -> tuple[Tensor, Tensor]:
         values, gradients = target(points)
-        with torch.enable_grad():
-            points = points.detach().requires_grad_()
-            log_share = mixture.log_shares(points)[mode]
-            (slopes,) = torch.autograd.grad(log_share.sum(), points)
-        return values + log_share.detach(), gradients + slopes
+        log_share, slopes = value_and_score(lambda rows: mixture.log_shares(rows)[mode], points)
+        return values + log_share, gradients + slopes
 
     return share

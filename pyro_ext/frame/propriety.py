@@ -30,7 +30,7 @@ def refuse_improper(joint: LogJoint, whitening: Whitening, start: Tensor) -> Non
 def _endless_direction(joint: LogJoint, whitening: Whitening, start: Tensor) -> Tensor:
     """The main coordinate of a direction in which the density never falls, as a mask."""
     layout, centre = joint.layout, whitening.loc
-    flat = layout.flatten(lambda site: torch.full_like(site.initial, site.name in layout.flat))
+    flat = layout.mask(layout.flat)
     if isinstance(whitening, DenseWhitening):
         axes, widths, _ = torch.linalg.svd((whitening.scale / whitening.stddev()[:, None]).double())
         # A ridge so long that rounding is all that ended it.

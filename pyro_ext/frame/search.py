@@ -145,11 +145,8 @@ class _Search:
             centre = torch.where(self.moving, 0.0, summits.points[0])
         summits = self.climb(centring, centre, CLIMB_ITERATIONS)
         modes = distinct_modes(self.under(centring), summits)
-        is_dense = len(centre) <= MAX_DENSE_DIM
-        modes, others = (
-            modes[: MOST_MODES if is_dense else 1],
-            modes[MOST_MODES if is_dense else 1 :],
-        )
+        most = MOST_MODES if len(centre) <= MAX_DENSE_DIM else 1
+        modes, others = modes[:most], modes[most:]
         missed = int((summits.values[others] > summits.values[0] - 3).sum())
         starts = [Whitening.diagonal(summits.points[i], 0.3 * summits.scales[i]) for i in modes]
         if len(modes) == 1:

@@ -12,7 +12,7 @@ from ..errors import UnsupportedModelError
 from ..families.base import standard_log_prob
 from ..joint.forward import simulate
 from ..joint.log_joint import LogJoint
-from ..objectives.critic import RATE, Critic, Network, Task, classification_loss
+from ..objectives.critic import RATE, Critic, Task, classification_loss
 
 SIMULATIONS, LOOPED_SIMULATIONS = 200_000, 20_000
 MOST_NUMBERS = 100
@@ -67,14 +67,10 @@ class SimulatedDensity(nn.Module):
     def _task(self, examples: Tensor) -> Task:
         dim = len(self.loc)
         contrast = torch.cat([torch.randn_like(examples[:, :dim]), examples[:, dim:]], 1)
-        return partial(_classify, examples, contrast)
+        return partial(classification_loss, ones=examples, zeros=contrast)
 
     def _whiten(self, offsets: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self.root.mT, offsets, upper=True, left=False)
-
-
-def _classify(examples: Tensor, contrast: Tensor, network: Network) -> Tensor:
-    return classification_loss(network, examples, contrast)
 
 
 def _simulations(joint: LogJoint, with_data: bool, count: int | None) -> tuple[Tensor, Tensor]:

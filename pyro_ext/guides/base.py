@@ -202,7 +202,7 @@ class FramedGuide(AutoContinuous):
             shape = torch.broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
             with ExitStack() as stack:
                 for plate in own_plates:
-                    if plate.name not in plates:  # It holds only discrete sites..
+                    if plate.name not in plates:  # It holds only discrete sites.
                         size = layout.batch_sizes.get(plate.name)
                         plates[plate.name] = pyro.plate(plate.name, plate.size, size, dim=plate.dim)
                     stack.enter_context(plates[plate.name])

@@ -63,7 +63,7 @@ def _compare(
             indices[key] = site.random_index()
             assigned[variable.name] = site.pick(indices[key])
         wanted = total(run(assigned).log_densities.values(), enumerated.point)
-        found = total([table.at(indices).sum() for table in elimination.tables], wanted)
+        found = total([table.at(indices).sum() for table in elimination.tables.values()], wanted)
         tolerance = torch.finfo(wanted.dtype).eps ** 0.7
         if not torch.allclose(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True):
             raise IntractableError("the model does not broadcast over the enumerated values")

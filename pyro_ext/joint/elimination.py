@@ -80,8 +80,7 @@ class Elimination:
     def __init__(self, batch_dims: int) -> None:
         self.batch_dims = batch_dims
         self.variables: dict[int, Variable] = {}
-        self.tables: list[Table] = []
-        self.site_tables: dict[str, Table] = {}
+        self.tables: dict[str, Table] = {}
         self.conditionals: dict[int, Table] = {}
 
     def add_variable(self, site: Message) -> None:
@@ -100,8 +99,7 @@ class Elimination:
         terms = terms.permute([*order, *range(len(found), terms.dim())])
         unplated = set(range(-self.batch_dims, 0)) - {dim for _, dim in plates}
         terms = terms.sum(list(unplated), keepdim=True) if unplated else terms
-        self.tables.append(Table(tuple(sorted(found)), plates, terms))
-        self.site_tables[site["name"]] = self.tables[-1]
+        self.tables[site["name"]] = Table(tuple(sorted(found)), plates, terms)
 
     def totals(self) -> Iterator[Tensor]:
         """Terms whose sum is the log density with every variable summed out."""
@@ -112,7 +110,7 @@ class Elimination:
         def file(table: Table) -> None:
             waiting[min(map(rank.__getitem__, table.variables), default=len(order))].append(table)
 
-        for table in self.tables:
+        for table in self.tables.values():
             file(table)
         for position, variable in enumerate(order):
             if waiting[position]:
@@ -132,7 +130,7 @@ class Elimination:
         """After ``totals``: for those sites that have one variable for each row, it summed out."""
         indices, found = self.draw()[0], {}
         for name in names:
-            table = self.site_tables[name]
+            table = self.tables[name]
             own = [
                 v
                 for v in table.variables
@@ -142,7 +140,7 @@ class Elimination:
                 others = {v: index for v, index in indices.items() if v != own[0]}
                 parts = [
                     Table((own[0],), part.plates, part.at(others)).within(table.plates).values
-                    for part in self.tables
+                    for part in self.tables.values()
                     if own[0] in part.variables and part is not table
                 ]
                 found[name] = (

@@ -101,9 +101,8 @@ class Layout:
     """The ``subsample_size`` of each plate that has one."""
     minibatched: Collection[str] = ()
     """Those of these plates that cannot run on all of their rows."""
-    operations: int = 0
     elements: int = 0
-    """With ``operations``, the size and number of the tensors that one gradient keeps."""
+    """The size of the tensors that one gradient keeps."""
 
     @property
     def lacks_likelihood(self) -> bool:
@@ -123,6 +122,11 @@ class Layout:
 
     def flatten(self, piece: Callable[[Latent], Tensor]) -> Tensor:
         return torch.cat([piece(latent).reshape(-1) for latent in self.latents.values()])
+
+    def mask(self, names: Collection[str]) -> Tensor:
+        """Which flat coordinates belong to these latents."""
+        names = set(names)
+        return self.flatten(lambda site: torch.full_like(site.initial, site.name in names)).bool()
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Cut the last dimension of ``flat`` into the unconstrained shape of each latent."""
@@ -193,7 +197,6 @@ class _Inspector(Visitor):
 
     def _count(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
-            self.layout.operations += 1
             self.layout.elements += tensor.numel()
         return tensor.detach()
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..families.family import ValueAndScore
 from .layout import Layout, cut_gradient
-
-ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 GROUPS, SUSPECTS, BISECTIONS = 3, 8, 7
 SMALLEST_JUMP = 0.05
@@ -25,7 +23,7 @@ class Rise(NamedTuple):
     """How much of a difference between the two the floating-point format could explain."""
 
 
-def rise(density: ValueAndGradient, starts: Tensor, ends: Tensor) -> Rise:
+def rise(density: ValueAndScore, starts: Tensor, ends: Tensor) -> Rise:
     """The gradient is integrated by Simpson's rule."""
     values, gradients = density(torch.cat([starts, (starts + ends) / 2, ends]))
     first, middle, last = (gradients.double().unflatten(0, (3, -1)) * (ends - starts)).sum(-1)
@@ -34,7 +32,7 @@ def rise(density: ValueAndGradient, starts: Tensor, ends: Tensor) -> Rise:
     return Rise(after - before, (first + 4 * middle + last) / 6, rounding)
 
 
-def refuse_cut_gradients(density: ValueAndGradient, layout: Layout, points: Tensor) -> None:
+def refuse_cut_gradients(density: ValueAndScore, layout: Layout, points: Tensor) -> None:
     """Raise if the gradient in some site differs from finite differences at most of ``points``."""
     names = list(layout.latents)
     spread = layout.flatten(lambda latent: latent.spread)
@@ -42,7 +40,7 @@ def refuse_cut_gradients(density: ValueAndGradient, layout: Layout, points: Tens
     steps = torch.stack([0.03 * spread, 0.003 * spread.clamp(max=1)])[:, None] * signs
     while True:
         groups = [names[start::GROUPS] for start in range(min(GROUPS, len(names)))]
-        masks = torch.stack([_coordinates_of(layout, group) for group in groups])
+        masks = torch.stack([layout.mask(group) for group in groups])
         moves = masks[:, None, None] * steps
         moves = torch.stack([moves, moves / 4])
         parts = rise(density, (points - moves).flatten(0, -2), (points + moves).flatten(0, -2))
@@ -61,7 +59,7 @@ def refuse_cut_gradients(density: ValueAndGradient, layout: Layout, points: Tens
             raise cut_gradient(names)
 
 
-def has_jumps(density: ValueAndGradient, draws: Tensor) -> bool:
+def has_jumps(density: ValueAndScore, draws: Tensor) -> bool:
     """Whether the log density is discontinuous between some of ``draws``, or falls to ``-inf``."""
     starts, ends = draws.chunk(2)
     ends = torch.lerp(starts, ends, 0.3)
@@ -79,8 +77,3 @@ def has_jumps(density: ValueAndGradient, draws: Tensor) -> bool:
         cuts = torch.lerp(starts[kept], ends[kept], along)
         starts, ends = cuts[:-1].flatten(0, 1), cuts[1:].flatten(0, 1)
     return True
-
-
-def _coordinates_of(layout: Layout, names: list[str]) -> Tensor:
-    chosen = set(names)
-    return layout.flatten(lambda latent: torch.full_like(latent.initial, latent.name in chosen))

@@ -139,7 +139,7 @@ class Loss(ELBO, nn.Module):
         posterior = self.posterior_of(program, guide)
         family, target = posterior.family, self.target_of(program, posterior)
         if training and self.steps % STEPS_BETWEEN_REVIEWS == 0:
-            self.objective.review(family, target)
+            self.objective.review(family)
         noise = self.objective.noise(family, self.particles_for(target.joint))
         with torch.enable_grad():
             estimate = self.objective(family, target, noise)

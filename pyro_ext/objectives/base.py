@@ -35,7 +35,7 @@ class Objective(nn.Module):
     def forward(self, family: Any, target: LogDensity, noise: Sequence[Tensor]) -> Estimate:
         raise NotImplementedError
 
-    def review(self, family: Any, target: LogDensity) -> None:
+    def review(self, family: Any) -> None:
         """Bring the state up to date. Called now and then between steps, and never traced."""
 
 

@@ -102,7 +102,7 @@ class Contrast(Objective):
             log_prob, score = log_prob + standardise.log_det, standardise.pull_back(score)
         return Estimate(negative_elbo(family, target, core, log_prob, score), state)
 
-    def review(self, family: Family, target: LogDensity) -> None:
+    def review(self, family: Family) -> None:
         for _ in range(MOST_BURSTS):
             _, (first, second, *tasks) = self._lessons(
                 family, *self._lesson_noise(family, BURST + 2)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..families.explicit import ExplicitFamily
-from ..families.family import LogDensity, value_and_score
+from ..families.family import LogDensity, ValueAndScore, value_and_score
 from .base import Estimate, Objective, path_log_prob
-from .hmc import HMC, Chains, ValueAndScore
+from .hmc import HMC, Chains
 
 BASELINE_DECAY = 0.9
 

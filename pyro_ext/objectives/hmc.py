@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..families.family import ValueAndScore
 from .base import assign
-
-ValueAndScore = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 # Any force that depends on position alone leaves HMC exact. A bounded one keeps a diverging chain
 # out of places where the model's linear algebra fails.
