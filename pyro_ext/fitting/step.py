@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..checks import require_count
 from ..errors import first_line
 from ..guides.posterior import Target
+from ..joint.batches import Batch
 from ..joint.program import seeded
 from ..joint.tracing import TensorFunction, compile_graph, trace, verify
 from ..objectives.adam import AdamState, descend
@@ -24,6 +26,7 @@ Mode = Literal["eager", "traced", "compiled"]
 STEPS_THAT_REPAY_TRACING = 200
 COMPILE_SECONDS, COMPILE_SECONDS_PER_NODE = 15.0, 0.03
 SAVED_SECONDS_PER_NODE, SAVED_SECONDS_PER_ELEMENT = 2.5e-6, 5e-9
+MOST_EXAMPLES = 8
 
 
 def check_schedule(num_steps: int | None, compile: Compile) -> None:
@@ -33,42 +36,40 @@ def check_schedule(num_steps: int | None, compile: Compile) -> None:
         raise ValueError(f"compile must be 'auto', 'trace', True or False, not {compile!r}.")
 
 
-class Step:
-    """Sampling noise aside, the step is one function from tensors to their next values."""
+class Replay:
+    """A function from tensors to their next values, in the quickest form that gives its results.
 
-    def __init__(
-        self, target: Target, objective: Objective, particles: int, paces: Paces | None = None
-    ) -> None:
-        """``paces`` scale the step size of the leaves whose ids they hold."""
-        self.target, self.objective, self.particles = target, objective, particles
-        self.family, self.leaves = target.posterior.family, target.posterior.leaves()
-        like, paces = self.family.base.origin, paces or {}
-        rates = [torch.ones_like(leaf) * paces.get(id(leaf), 1.0) for leaf in self.leaves]
-        self.rates = torch.cat([like[:0], *(rate.reshape(-1).to(like) for rate in rates)])
-        self.adam = AdamState.start(len(self.rates), like)
-        self.learned = [*self.leaves, *objective.state()]
-        self.state = [*self.learned, *self.adam]
-        # Passed in, not baked into the graph, because the weights of modes change between rounds.
-        self.settings = list(self.family.base.buffers())
+    Of the ``batches``, only those shaped like the first run in a faster form than the eager one.
+    """
+
+    def __init__(self, batches: Callable[[], Iterator[Batch | None]], obstacle: str | None) -> None:
+        self.new_stream, self.obstacle = batches, obstacle
+        self.stream: Iterator[Batch | None] | None = None
+        self.batch: Batch | None = None
+        self.usual: Batch | None = None
         self.function: TensorFunction = self._advance
         self.graph: torch.fx.GraphModule | None = None
         self.mode: Mode = "eager"
-        self.obstacle = objective.obstacle or target.joint.loop_reason
         self.restraint = "the quickest way for so many steps"
 
-    def __call__(self, rate: Tensor) -> Tensor:
-        """Take a step. Returns its loss, or NaN if it was skipped."""
-        try:
-            with torch.no_grad():
-                loss, *state = self.function(*self._inputs(rate))[: len(self.state) + 1]
-                assign(self.state, state)
-        except torch.linalg.LinAlgError:
-            return torch.full_like(rate, torch.nan)
-        return loss
+    def own_inputs(self, batch: Batch | None) -> list[Tensor]:
+        """Fresh noise, and every other tensor that changes between steps, bar the batch's."""
+        raise NotImplementedError
 
-    def restart(self) -> None:
-        """Forget the optimiser's history."""
-        torch._foreach_zero_(list(self.adam))
+    def advance(self, inputs: Sequence[Tensor], batch: Batch | None) -> list[Tensor]:
+        raise NotImplementedError
+
+    def elements(self) -> int:
+        """The size of the tensors that one step works through."""
+        raise NotImplementedError
+
+    def evaluate(self) -> Sequence[Tensor]:
+        """``advance`` on the next batch."""
+        self.stream = self.stream or self.new_stream()
+        batch = next(self.stream)
+        is_usual = batch is None or (self.usual is not None and batch.is_like(self.usual))
+        with torch.no_grad():
+            return (self.function if is_usual else self._advance)(*self._inputs(batch))
 
     def accelerate(self, compile: Compile, steps: int) -> None:
         """Trace and compile, as far as ``compile`` asks or ``steps`` more steps would repay."""
@@ -88,39 +89,96 @@ class Step:
         return f"{self.mode}: {self.obstacle or self.restraint}"
 
     def _switch(self, mode: Mode) -> None:
-        rate = self.rates.new_zeros(())
         try:
             with seeded(0):  # The fit's own random numbers are then the same in every mode.
+                first, second = self._examples()
                 if self.graph is None:
-                    candidate: TensorFunction = trace(self._advance, self._inputs(rate))
+                    candidate: TensorFunction = trace(self._advance, self._inputs(first))
                 else:
-                    candidate = compile_graph(self.graph, self._inputs(rate))
-                verify(candidate, self._advance, self._inputs(rate))
+                    candidate = compile_graph(self.graph, self._inputs(first))
+                verify(candidate, self._advance, self._inputs(second))
         except Exception as failure:  # Tracing and compiling can fail in any way; eager is right.
             verb = "tracing" if mode == "traced" else "Inductor"
             self.obstacle = f"{verb} failed: {first_line(failure)}"
             return
-        self.function, self.mode = candidate, mode
+        self.function, self.mode, self.usual = candidate, mode, first
         self.graph = candidate if isinstance(candidate, torch.fx.GraphModule) else None
+        self.stream = None  # A loader with lasting workers has only one iterator.
+
+    def _examples(self) -> tuple[Batch | None, Batch | None]:
+        """Two batches of one shape."""
+        seen = [self.usual] if self.usual else []
+        for batch in itertools.islice(self.new_stream(), MOST_EXAMPLES):
+            if batch is None:
+                return None, None
+            for earlier in seen:
+                if batch.is_like(earlier):
+                    return earlier, batch
+            seen += [] if self.usual else [batch]
+        raise ValueError("each batch differs in its shapes or in what is not a tensor")
 
     def _compiling_pays(self, steps: int) -> bool:
         assert self.graph is not None
-        nodes, elements = len(self.graph.graph.nodes), self.target.joint.layout.elements
-        saved = (
-            nodes * SAVED_SECONDS_PER_NODE + elements * self.particles * SAVED_SECONDS_PER_ELEMENT
-        )
+        nodes = len(self.graph.graph.nodes)
+        saved = nodes * SAVED_SECONDS_PER_NODE + self.elements() * SAVED_SECONDS_PER_ELEMENT
         return steps * saved > COMPILE_SECONDS + nodes * COMPILE_SECONDS_PER_NODE
 
-    def _inputs(self, rate: Tensor) -> list[Tensor]:
-        noise = self.objective.noise(self.family, self.particles)
-        return [rate, *self.state, *self.settings, *noise]
+    def _inputs(self, batch: Batch | None) -> list[Tensor]:
+        self.batch = batch
+        return [*self.own_inputs(batch), *(batch.tensors if batch else ())]
 
     def _advance(self, *inputs: Tensor) -> list[Tensor]:
-        """The loss, the next state, and the gradient, by which ``verify`` can tell two apart."""
-        # The state and the settings are read where they live, which a trace sees through.
-        rate, noise = inputs[0], inputs[len(self.state) + len(self.settings) + 1 :]
+        # The state and the batch are read where they live, which a trace sees through.
+        own = inputs[: len(inputs) - len(self.batch.tensors)] if self.batch else inputs
         with torch.enable_grad():
-            estimate = self.objective(self.family, self.target, noise)
-            descent = descend(self.leaves, self.adam, estimate.loss, rate * self.rates)
+            return self.advance(own, self.batch)
+
+
+class Step(Replay):
+    """A step of a family in its frame. Adam's update is part of the function."""
+
+    def __init__(
+        self, target: Target, objective: Objective, particles: int, paces: Paces | None = None
+    ) -> None:
+        """``paces`` scale the step size of the leaves whose ids they hold."""
+        super().__init__(target.batches, objective.obstacle or target.joint.loop_reason)
+        self.target, self.objective, self.particles = target, objective, particles
+        self.family, self.leaves = target.posterior.family, target.posterior.leaves()
+        like, paces = self.family.base.origin, paces or {}
+        rates = [torch.ones_like(leaf) * paces.get(id(leaf), 1.0) for leaf in self.leaves]
+        self.rates = torch.cat([like[:0], *(rate.reshape(-1).to(like) for rate in rates)])
+        self.rate = like.new_zeros(())
+        self.adam = AdamState.start(len(self.rates), like)
+        self.learned = [*self.leaves, *objective.state()]
+        self.state = [*self.learned, *self.adam]
+        # Passed in, not baked into the graph, because the weights of modes change between rounds.
+        self.settings = list(self.family.base.buffers())
+
+    def __call__(self, rate: Tensor | float) -> Tensor:
+        """Take a step. Returns its loss, or NaN if it was skipped."""
+        self.rate.fill_(rate)
+        try:
+            loss, *state = self.evaluate()[: len(self.state) + 1]
+        except torch.linalg.LinAlgError:
+            return torch.full_like(self.rate, torch.nan)
+        assign(self.state, state)
+        return loss
+
+    def restart(self) -> None:
+        """Forget the optimiser's history."""
+        torch._foreach_zero_(list(self.adam))
+
+    def elements(self) -> int:
+        return self.target.joint.layout.elements * self.particles
+
+    def own_inputs(self, batch: Batch | None) -> list[Tensor]:
+        noise = self.objective.noise(self.family, self.particles)
+        return [self.rate, *self.state, *self.settings, *noise]
+
+    def advance(self, inputs: Sequence[Tensor], batch: Batch | None) -> list[Tensor]:
+        """The loss, the next state, and the gradient, by which ``verify`` can tell two apart."""
+        noise = inputs[len(self.state) + len(self.settings) + 1 :]
+        estimate = self.objective(self.family, self.target.on(batch), noise)
+        descent = descend(self.leaves, self.adam, estimate.loss, self.rate * self.rates)
         loss = torch.where(descent.sound, estimate.loss.detach(), torch.nan)
         return [loss, *descent.leaves, *estimate.state, *descent.state, descent.gradient]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -130,6 +131,12 @@ class Target:
         if self.program is None:
             return self.joint(points) + log_det
         return self.joint.on(self.program, points) + log_det
+
+    def batches(self) -> Iterator[Any]:
+        return itertools.repeat(None)
+
+    def on(self, batch: Any) -> Target:
+        return self
 
     @torch.no_grad()
     def value(self, x: Tensor) -> Tensor:

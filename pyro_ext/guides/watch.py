@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from pyro.poutine.runtime import _PYRO_STACK
-from torch.utils._pytree import tree_leaves
 
 from ..joint.program import Program
 from .posterior import Posterior, Target
@@ -51,7 +50,7 @@ class DataWatch:
 
 def _versions(program: Program | None) -> list[int]:
     """These rise when a tensor is written in place."""
-    leaves = [] if program is None else tree_leaves((program.args, dict(program.kwargs)))
+    leaves = [] if program is None else program.leaves()[0]
     return [x._version for x in leaves if torch.is_tensor(x) and not x.is_inference()]
 
 

@@ -10,7 +10,6 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..errors import UnsupportedModelError
 from .densities import Message, batch_shape_of_elements, pad_right, site_log_density, site_mask
@@ -165,8 +164,7 @@ class _Inspector(Visitor):
     ) -> None:
         super().__init__({}, minibatched)
         self.program, self.init_loc_fn = program, init_loc_fn
-        data = [x for x in tree_leaves((program.args, dict(program.kwargs))) if torch.is_tensor(x)]
-        self.like = next((x for x in data if x.is_floating_point()), torch.zeros(()))
+        self.like = program.like()
 
     def survey(self) -> Layout:
         try:
@@ -244,8 +242,8 @@ class _Inspector(Visitor):
         return value
 
     def observed(self, site: Message) -> None:
-        if site["name"] not in self.fixed:
-            _check_data(site)
+        if site["name"] not in self.program.fixed:
+            check_data(site)
             if site_mask(site) is not False and not isinstance(
                 innermost(site["fn"]), dist.Unit | dist.Delta
             ):
@@ -304,10 +302,12 @@ class _Inspector(Visitor):
     def _refuse_partial_plates(self, site: Message) -> None:
         name = site["name"]
         for frame in site["cond_indep_stack"]:
-            if frame.full_size is not None and frame.size < frame.full_size:
+            is_partial = frame.full_size is not None and frame.size < frame.full_size
+            if is_partial and frame.name not in self.program.scales:
                 raise UnsupportedModelError(
                     f"Latent site '{name}' is in plate '{frame.name}', of which the model sees "
-                    "only some rows. Pass all of the data, and select rows with subsample_size."
+                    "only some rows. Pass all of the data, and select rows with subsample_size or "
+                    "with fit's batches."
                 )
 
     def _bijection(self, site: Message) -> torch.distributions.Transform:
@@ -328,7 +328,7 @@ def _support_moves(fn: Any) -> bool:
     return any(isinstance(bound, Tensor) and bound.requires_grad for bound in bounds)
 
 
-def _check_data(site: Message) -> None:
+def check_data(site: Message) -> None:
     name, value, fn, mask = site["name"], site["value"], innermost(site["fn"]), site_mask(site)
     if mask is False or isinstance(fn, dist.Unit | dist.Delta):
         return

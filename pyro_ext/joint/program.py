@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyro
@@ -21,7 +21,7 @@ from pyro.poutine.runtime import effectful
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from .densities import Message, site_mask
 from .supports import innermost
@@ -80,10 +80,14 @@ class Program:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Tensor] = field(default_factory=dict)
+    rows: Mapping[str, Tensor] = field(default_factory=dict)
+    """The indices that these plates run on."""
+    scales: Mapping[str, float] = field(default_factory=dict)
+    """How often a row of these plates counts, whatever their sizes say."""
 
     def run(self, visitor: Visitor, validate: bool = False) -> None:
         """Run the model once, hidden from any handlers around the caller."""
-        visitor.fixed = self.fixed
+        visitor.program = self
         try:
             with (
                 pyro.validation_enabled(validate),
@@ -109,12 +113,28 @@ class Program:
         """Whether both pass equal values, be it by position or by name."""
         if self.is_call(other):
             return True
-        signature = inspect.signature(getattr(self.model, "forward", self.model))
-        (ours, shape), (theirs, other_shape) = (
-            tree_flatten(dict(sorted(signature.bind(*each.args, **each.kwargs).arguments.items())))
-            for each in (self, other)
-        )
+        (ours, shape), (theirs, other_shape) = (each.in_order().leaves() for each in (self, other))
         return shape == other_shape and all(map(_equal, ours, theirs))
+
+    def in_order(self) -> Program:
+        """The same call, with each argument in one place however it was passed."""
+        signature = inspect.signature(getattr(self.model, "forward", self.model))
+        bound = signature.bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return replace(self, args=bound.args, kwargs=dict(sorted(bound.kwargs.items())))
+
+    def leaves(self) -> tuple[list[Any], TreeSpec]:
+        """The arguments, taken out of any lists and dictionaries."""
+        return tree_flatten((self.args, dict(self.kwargs)))
+
+    def like(self) -> Tensor:
+        """A tensor with the dtype and device of the data."""
+        data = (x for x in self.leaves()[0] if torch.is_tensor(x) and x.is_floating_point())
+        return next(data, torch.zeros(()))
+
+    def with_leaves(self, leaves: Iterable[Any], structure: TreeSpec) -> Program:
+        args, kwargs = tree_unflatten(leaves, structure)
+        return replace(self, args=args, kwargs=kwargs)
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -126,11 +146,12 @@ def _equal(a: Any, b: Any) -> bool:
 class Visitor(Messenger):
     """Sorts the sites of one run into latent, observed and deterministic, for a subclass.
 
-    A plate with a ``subsample_size`` runs on all of its rows unless it is among ``minibatched``.
+    A plate with a ``subsample_size`` runs on the program's choice of its rows, or else on all,
+    unless it is among ``minibatched``.
     ``parameters`` stand in for the parameter store, which may have been cleared since.
     """
 
-    fixed: Mapping[str, Tensor]
+    program: Program
 
     def __init__(
         self, parameters: Mapping[str, Parameter], minibatched: Collection[str] = ()
@@ -145,9 +166,7 @@ class Visitor(Messenger):
         subsample = SubsampleMessenger._subsample
 
         def whole(name: str, size: Any, batch_size: Any, indices: Any, *rest: Any) -> Any:
-            if indices is None and batch_size is not None and batch_size < size:
-                self.batch_sizes[name] = batch_size
-                batch_size = batch_size if name in self.minibatched else None
+            batch_size, indices = self.choose_rows(name, size, batch_size, indices)
             full_size, rows, chosen = subsample(name, size, batch_size, indices, *rest)
             if indices is None and size is not None and rows == full_size:
                 chosen.is_every_row = True
@@ -168,6 +187,16 @@ class Visitor(Messenger):
             SubsampleMessenger._subsample = staticmethod(subsample)
             SubsampleMessenger.__iter__ = iterate
 
+    def choose_rows(
+        self, name: str, size: int | None, batch_size: int | None, indices: Tensor | None
+    ) -> tuple[int | None, Tensor | None]:
+        """The ``subsample_size`` and ``subsample`` that a plate gets in place of its own."""
+        if indices is None and batch_size is not None and size is not None and batch_size < size:
+            self.batch_sizes[name] = batch_size
+            batch_size = batch_size if name in self.minibatched else None
+        rows = self.program.rows.get(name)
+        return (batch_size, indices) if rows is None else (None, rows)
+
     def outer_handler(self) -> Any:
         return nullcontext()
 
@@ -185,10 +214,14 @@ class Visitor(Messenger):
         name = site["name"]
         if site_is_subsample(site):
             return
+        for frame in site["cond_indep_stack"]:
+            if frame.name in self.program.scales:
+                factor = self.program.scales[frame.name] * frame.size / frame.full_size
+                site["scale"] = _snapped(site["scale"] * factor)
         is_delta = isinstance(innermost(site["fn"]), dist.Delta)
         if site["value"] is None:
-            if name in self.fixed:
-                site["value"] = self.fixed[name]
+            if name in self.program.fixed:
+                site["value"] = self.program.fixed[name]
             elif is_delta:
                 site["value"] = site["fn"].rsample()
                 self.observed(site)
@@ -205,6 +238,11 @@ class Visitor(Messenger):
         if parameter is not None and site["fn"] == pyro.get_param_store().get_param:
             site["value"] = torch.distributions.transform_to(parameter.constraint)(parameter.leaf)
             site["value"].unconstrained = weakref.ref(parameter.leaf)
+
+
+def _snapped(scale: Any) -> Any:
+    """A factor times its inverse is exactly one, which spares a product for every element."""
+    return 1.0 if isinstance(scale, float) and abs(scale - 1) < 1e-12 else scale
 
 
 @contextmanager

@@ -1,0 +1,190 @@
+"""Training neural networks on minibatches, with step sizes that suit each tensor."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..checks import require_count
+from ..flows.conditioner import Conditioner
+from ..joint.batches import Batch, Cut, Feed, Rows, Table
+from ..joint.program import Program, seeded
+from ..objectives.adam import LARGEST_SURPRISE
+from ..objectives.base import STEPS_BETWEEN_REVIEWS, Estimate, assign
+from .step import Compile, Replay, check_schedule
+
+BATCH_SIZE = 100
+# Adam moves every weight by about its step size, so a unit's input moves by that times its fan-in.
+PEAK_RATE, FASTEST_RATE, CONDITIONER_RATE = 0.04, 0.01, 0.02
+WARM_UP = 100
+
+
+def rates_for(leaves: Iterable[Tensor], *modules: nn.Module) -> dict[int, float]:
+    """The peak step size of each leaf, by its id."""
+    rates = {
+        id(leaf): min(FASTEST_RATE, PEAK_RATE / math.sqrt(math.prod(leaf.shape[1:])))
+        for leaf in leaves
+    }
+    for part in (part for module in modules for part in module.modules()):
+        if isinstance(part, Conditioner):  # Its weights are of order one, whatever its width.
+            rates |= dict.fromkeys(map(id, part.parameters()), CONDITIONER_RATE)
+    return rates
+
+
+class NetworkStep(Replay):
+    """The function gives the gradient. Adam's fused kernel then makes one pass over the weights.
+
+    ``estimate`` draws its own noise. It may read ``state``, and gives its next value.
+    """
+
+    def __init__(
+        self,
+        estimate: Callable[[Batch], Estimate],
+        leaves: Sequence[Tensor],
+        state: Sequence[Tensor],
+        rates: Mapping[int, float],
+        batches: Callable[[], Iterator[Batch]],
+        obstacle: str | None = None,
+    ) -> None:
+        super().__init__(batches, obstacle)
+        self.estimate, self.leaves, self.state = estimate, list(leaves), list(state)
+        groups = defaultdict(list)
+        for leaf in leaves:
+            groups[rates[id(leaf)]].append(leaf)
+        self.adam = torch.optim.Adam(
+            [{"params": group, "peak": rate} for rate, group in groups.items()], fused=True
+        )
+        self.usual_norm = math.inf
+
+    def __call__(self, share: float) -> float:
+        """A step of ``share`` of the peak size. Returns its loss, or NaN if it was skipped."""
+        try:
+            loss, norm, *rest = self.evaluate()
+        except torch.linalg.LinAlgError:
+            return math.nan
+        value, size = float(loss), float(norm)
+        if not math.isfinite(value + size):
+            return math.nan
+        limited = min(size, LARGEST_SURPRISE * self.usual_norm)
+        self.usual_norm = (
+            0.9 * self.usual_norm + 0.1 * limited if 0 < self.usual_norm < math.inf else size
+        ) or math.inf
+        slopes, state = rest[: len(self.leaves)], rest[len(self.leaves) :]
+        for leaf, slope in zip(self.leaves, slopes, strict=True):
+            leaf.grad = slope if limited == size else slope * (limited / size)
+        for group in self.adam.param_groups:
+            group["lr"] = share * group["peak"]
+        self.adam.step()
+        self.adam.zero_grad()
+        assign(self.state, state)
+        return value
+
+    def descend(
+        self,
+        steps: int,
+        compile: Compile,
+        bar: tqdm,
+        losses: list[float],
+        peak: float = 1.0,
+        review: Callable[[], None] = lambda: None,
+    ) -> None:
+        """One round, whose step size rises, holds and falls to zero. It appends to ``losses``."""
+        bar.total = bar.n + steps
+        bar.set_description("Preparing the step")
+        self.accelerate(compile, steps)
+        bar.set_description("Training")
+        warm_up = min(WARM_UP, steps / 10)
+        for step in range(steps):
+            if step % STEPS_BETWEEN_REVIEWS == 0:
+                review()
+            losses.append(self(peak * min(1, (step + 1) / warm_up, (steps - step) / (0.8 * steps))))
+            bar.set_postfix_str(f"loss {losses[-1]:.6g}", refresh=False)
+            bar.update()
+            if step >= STEPS_BETWEEN_REVIEWS and all(
+                map(math.isnan, losses[-STEPS_BETWEEN_REVIEWS:])
+            ):
+                return
+
+    def elements(self) -> int:
+        return sum(map(torch.numel, self.leaves)) // 8
+
+    def own_inputs(self, batch: Batch | None) -> list[Tensor]:
+        return [*self.leaves, *self.state]
+
+    def advance(self, inputs: Sequence[Tensor], batch: Batch | None) -> list[Tensor]:
+        assert batch is not None
+        loss, state = self.estimate(batch)
+        slopes = torch.autograd.grad(loss, self.leaves, materialize_grads=True)
+        # The fused kernel reads a gradient as if it were laid out like its weights.
+        laid_out = [
+            slope
+            if slope.stride() == leaf.stride()
+            else torch.zeros_like(leaf).add_(slope).detach()
+            for leaf, slope in zip(self.leaves, slopes, strict=True)
+        ]
+        norm = torch.stack([torch.linalg.vector_norm(slope).to(loss) for slope in slopes]).norm()
+        return [loss.detach(), norm, *laid_out, *state]
+
+
+def minimise(
+    loss: Callable[..., Tensor | Estimate],
+    module: nn.Module,
+    data: Sequence[Tensor] = (),
+    *,
+    batches: Iterable[Any] | None = None,
+    batch_size: int = BATCH_SIZE,
+    state: Sequence[Tensor] = (),
+    num_steps: int,
+    peak: float = 1.0,
+    seed: int | None = None,
+    progress: bool = True,
+    compile: Compile = "auto",
+) -> list[float]:
+    """Train ``module`` on ``loss(*batch)``, and return the loss at each step.
+
+    The batches are the user's own, or else rows of the tensors in ``data``. Tensors that change
+    between steps must be among ``state``, and ``loss`` then gives their next values. Ctrl-C ends
+    training early.
+    """
+    check_schedule(num_steps, compile)
+    require_count("batch_size", batch_size)
+    seed = int(torch.randint(2**62, ())) if seed is None else seed
+    require_count("seed", seed, minimum=0)
+    leaves = [leaf for leaf in module.parameters() if leaf.requires_grad]
+
+    def estimate(batch: Batch) -> Estimate:
+        found = loss(*batch.program.args, **batch.program.kwargs)
+        return found if isinstance(found, Estimate) else Estimate(found)
+
+    losses: list[float] = []
+    with tqdm(unit="step", disable=not progress) as bar, seeded(seed), torch.inference_mode(False):
+        rows = _rows_of(Program(loss, tuple(data)), batches, batch_size)
+        step = NetworkStep(estimate, leaves, state, rates_for(leaves, module), rows.stream)
+        try:
+            step.descend(num_steps, compile, bar, losses, peak)
+        except KeyboardInterrupt:
+            return losses
+    if losses and all(map(math.isnan, losses[-STEPS_BETWEEN_REVIEWS:])):
+        raise FloatingPointError(
+            f"The loss or its gradient was not finite on the last steps up to {len(losses)}, which "
+            "were skipped. Check the data for NaN, and the networks' outputs."
+        )
+    return losses
+
+
+def _rows_of(program: Program, batches: Iterable[Any] | None, batch_size: int) -> Rows:
+    data = program.args
+    if (batches is None) == (not data):
+        raise ValueError("Pass the data as tensors or as batches, and not both.")
+    if batches is not None:
+        return Feed(program, batches)
+    if not all(torch.is_tensor(x) and x.dim() and 0 < len(x) == len(data[0]) for x in data):
+        shapes = [tuple(x.shape) if torch.is_tensor(x) else type(x).__name__ for x in data]
+        raise ValueError(f"The data must be tensors with the same number of rows, not {shapes}.")
+    return Table(program, Cut(columns=tuple(range(len(data)))), len(data[0]), batch_size)

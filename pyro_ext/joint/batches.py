@@ -1,0 +1,311 @@
+"""A model's rows, served in batches: at random for steps, or all in order for exact sums."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+
+from .program import Program
+
+MOST_KEPT_BYTES = 2**30
+MOST_KEPT_BATCHES = 2**18
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A call of the model on ``count`` rows, each of which stands for ``weight`` rows."""
+
+    program: Program
+    count: int
+    weight: float = 1.0
+    positions: Tensor | None = None
+    """Where the rows stand among all, if that is known."""
+
+    @cached_property
+    def _leaves(self) -> list[Any]:
+        return [*self.program.leaves()[0], *self.program.rows.values(), self.positions]
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self._leaves if torch.is_tensor(leaf)]
+
+    def is_like(self, other: Batch) -> bool:
+        """Whether they differ only in the values of their tensors."""
+        return len(self._leaves) == len(other._leaves) and all(
+            map(_alike, [self.weight, *self._leaves], [other.weight, *other._leaves])
+        )
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype)
+    return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+
+
+class Subsampled(NamedTuple):
+    """A further plate that steps may subsample, as it holds no latent."""
+
+    size: int
+    batch_size: int
+    is_apart: bool
+    """Whether it shares no site with the rows, nor with another such plate."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a model is made to run on some of its rows."""
+
+    plates: tuple[str, ...] = ()
+    """Those that run over the rows. The first holds any local latents."""
+    columns: tuple[int, ...] = ()
+    """Which leaves of the arguments have the rows along their first dimension."""
+    is_indexed: bool = False
+    """Whether the model selects rows by the first plate's indices. If not, columns are sliced."""
+    told: tuple[str, ...] = ()
+    """Plates that must be told how many rows a slice has."""
+    others: Mapping[str, Subsampled] = field(default_factory=dict)
+
+    def batch(
+        self, program: Program, count: int, weight: float, positions: Tensor | None = None
+    ) -> Batch:
+        """For a program whose columns are already sliced, or which is indexed by ``positions``."""
+        rows = {name: torch.arange(count, device=program.like().device) for name in self.told}
+        if self.is_indexed and positions is not None:
+            rows[self.plates[0]] = positions
+        # The first plate's terms are kept apart and weighted afterwards.
+        scales = {name: weight if index else 1.0 for index, name in enumerate(self.plates)}
+        program = replace(program, rows={**program.rows, **rows}, scales=program.scales | scales)  # type: ignore[operator]
+        return Batch(program, count, weight, positions)
+
+
+class Rows:
+    """``count`` rows, each of which stands for ``weight`` rows."""
+
+    def __init__(self, cut: Cut, count: int, batch_size: int, weight: float = 1.0) -> None:
+        self.cut, self.count, self.weight = cut, count, weight
+        self.batch_size = min(batch_size, count)
+
+    def some(self, count: int) -> Batch:
+        """A batch of about ``count`` rows that stands for all."""
+        raise NotImplementedError
+
+    def sweep(self, size: int) -> Iterator[Batch]:
+        """Each row once, in order and about ``size`` at a time.
+
+        Terms outside the first plate are exact on average over these batches.
+        """
+        raise NotImplementedError
+
+    def stream(self, size: int | None = None) -> Iterator[Batch]:
+        """Endless batches, each of which stands for all rows. By default the user's own."""
+        raise NotImplementedError
+
+
+class Table(Rows):
+    """Rows that are all in memory, as ``program``'s. ``feed`` serves the same rows."""
+
+    def __init__(
+        self,
+        program: Program,
+        cut: Cut,
+        count: int,
+        batch_size: int,
+        weight: float = 1.0,
+        feed: Feed | None = None,
+    ) -> None:
+        self.is_whole = not (cut.is_indexed or cut.columns)
+        super().__init__(cut, count, count if self.is_whole else batch_size, weight)
+        self.program, self.feed = program, feed
+        self.leaves, self.structure = program.leaves()
+        self.device = program.like().device
+
+    def take(self, positions: Tensor, **changes: Any) -> Batch:
+        """These rows, standing for all. ``changes`` are made to their program."""
+        leaves = list(self.leaves)
+        for column in () if self.cut.is_indexed else self.cut.columns:
+            leaves[column] = leaves[column][positions.to(leaves[column].device)]
+        program = replace(self.program.with_leaves(leaves, self.structure), **changes)
+        weight = self.weight * self.count / len(positions)
+        return self.cut.batch(program, len(positions), weight, positions)
+
+    def whole(self) -> Batch:
+        return self.cut.batch(self.program, self.count, self.weight, self._range(self.count))
+
+    def some(self, count: int) -> Batch:
+        if count >= self.count or self.is_whole:
+            return self.whole()
+        return self.take(self._shuffled()[:count].sort().values)
+
+    def sweep(self, size: int) -> Iterator[Batch]:
+        parts = 1 if self.is_whole else -(-self.count // size)
+        apart = {
+            name: self._range(other.size).tensor_split(parts)
+            for name, other in self.cut.others.items()
+            if other.is_apart and other.size >= parts
+        }
+        scales = dict.fromkeys(apart, float(parts))
+        for part, positions in enumerate(self._range(self.count).tensor_split(parts)):
+            rows = {name: pieces[part] for name, pieces in apart.items()}
+            batch = self.take(positions, rows=rows, scales=scales)
+            yield self.cut.batch(batch.program, batch.count, self.weight * parts, positions)
+
+    def stream(self, size: int | None = None) -> Iterator[Batch]:
+        if size is None and self.feed is not None:
+            yield from self.feed.stream()
+        size = self.count if self.is_whole else min(size or self.batch_size, self.count)
+        while True:
+            # The rows left over are other ones each time, so each batch can be a full one.
+            for positions in self._shuffled()[: self.count // size * size].split(size):
+                yield self.take(positions, rows=self.other_rows())
+
+    def other_rows(self) -> dict[str, Tensor]:
+        """With replacement, which costs nothing for the rows that are not drawn."""
+        return {
+            name: torch.randint(other.size, (other.batch_size,), device=self.device)
+            for name, other in self.cut.others.items()
+        }
+
+    def _range(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device)
+
+    def _shuffled(self) -> Tensor:
+        if self.is_whole:
+            return self._range(self.count)
+        return torch.randperm(self.count, device=self.device)
+
+
+class Feed(Rows):
+    """The user's own batches, each of which comes before ``program``'s arguments."""
+
+    def __init__(self, program: Program, batches: Iterable[Any]) -> None:
+        if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+            raise TypeError(
+                f"batches must be a DataLoader or a list of batches, not {type(batches).__name__}. "
+                "To cut a tensor up, pass tensor.split(size)."
+            )
+        self.program, self.batches = program, batches
+        self.kept: list[Program] | None = []
+        """The batches in order, unless they are too large to keep."""
+        counts, size, is_single_use = [], 0, isinstance(batches, Iterator)
+        for call in map(self._call, _in_order(batches)):
+            counts.append(self._count(call))
+            size += sum(column.nbytes for column in self._columns(call).values())
+            if size > MOST_KEPT_BYTES or len(counts) > MOST_KEPT_BATCHES:
+                self.kept = None
+            if self.kept is not None:
+                self.kept.append(call)
+            elif is_single_use:
+                raise ValueError(
+                    "batches can be read only once, and is endless or holds over "
+                    f"{MOST_KEPT_BYTES >> 20} MB or {MOST_KEPT_BATCHES} batches. Pass an object "
+                    "that ends and can be read again, such as a DataLoader."
+                )
+        if not counts:
+            raise ValueError("batches holds no batch. A generator may have been used up.")
+        self.is_static = is_single_use or isinstance(batches, Sequence)
+        self.parts = len(counts)
+        self.first = self.kept[0] if self.kept else self._call(next(iter(_in_order(batches))))
+        super().__init__(Cut(columns=tuple(self._columns(self.first))), sum(counts), max(counts))
+
+    def some(self, count: int) -> Batch:
+        rows = self._count(self.first)
+        first = Table(self.first, self.cut, rows, rows, self.weight * self.count / rows)
+        return replace(first.some(count), positions=None)
+
+    def sweep(self, size: int) -> Iterator[Batch]:
+        for call in self.kept or map(self._call, _in_order(self.batches)):
+            yield self.cut.batch(call, self._count(call), self.weight * self.parts)
+
+    def stream(self, size: int | None = None) -> Iterator[Batch]:
+        # One weight for all, so that a row of a short batch counts no more than any other.
+        weight = self.weight * self.parts
+        while True:
+            calls: Iterable[Program] = map(self._call, self.batches)
+            if self.is_static and self.kept:
+                calls = map(self.kept.__getitem__, torch.randperm(self.parts).tolist())
+            is_empty = True
+            for call in calls:
+                is_empty = False
+                yield self.cut.batch(call, self._count(call), weight)
+            if is_empty:
+                raise ValueError("batches was empty when it was read again. Pass list(batches).")
+
+    def joined(self, index_column: int | None = None) -> Rows:
+        """As a table, if the batches fit in memory and differ only in their rows.
+
+        The rows are sorted by ``index_column``.
+        """
+        if self.kept is None:
+            return self
+        leaves, structure = self.first.leaves()
+        calls = self.kept
+        by_leaf = list(zip(*(call.leaves()[0] for call in calls), strict=False))
+        for position, values in enumerate(by_leaf):
+            if position in self.cut.columns:
+                if not all(
+                    torch.is_tensor(x) and x.shape[1:] == values[0].shape[1:] for x in values
+                ):
+                    return self
+                leaves[position] = torch.cat(values)
+            elif not all(x is values[0] or _is_constant(x, values[0]) for x in values):
+                return self
+        if index_column is not None:
+            order = leaves[index_column].argsort()
+            for column in self.cut.columns:
+                leaves[column] = leaves[column][order]
+        self.kept, feed = None, None if self.is_static else self
+        program = self.first.with_leaves(leaves, structure)
+        return Table(program, self.cut, self.count, self.batch_size, self.weight, feed)
+
+    def _call(self, batch: Any) -> Program:
+        program = self.program
+        if isinstance(batch, Mapping):
+            return replace(program, kwargs={**batch, **program.kwargs}).in_order()
+        parts = batch if isinstance(batch, tuple | list) else (batch,)
+        return replace(program, args=(*parts, *program.args)).in_order()
+
+    def _columns(self, call: Program) -> dict[int, Tensor]:
+        """The batch's tensors that are as long as its first."""
+        shared = set(map(id, self.program.leaves()[0]))
+        own = {
+            position: leaf
+            for position, leaf in enumerate(call.leaves()[0])
+            if torch.is_tensor(leaf) and leaf.dim() and id(leaf) not in shared
+        }
+        if not own or not len(next(iter(own.values()))):
+            raise TypeError(
+                "Each of batches must be a tensor, or a tuple or dict of tensors, with one or more "
+                "rows along its first dimension."
+            )
+        count = len(next(iter(own.values())))
+        return {position: leaf for position, leaf in own.items() if len(leaf) == count}
+
+    def _count(self, call: Program) -> int:
+        return len(next(iter(self._columns(call).values())))
+
+
+def _is_constant(a: Any, b: Any) -> bool:
+    return _alike(a, b) and (not torch.is_tensor(a) or torch.equal(a, b))
+
+
+def _in_order(batches: Iterable[Any]) -> Iterable[Any]:
+    """A loader that shuffles or drops rows, made to give all in the order of its data set."""
+    if not (
+        type(batches) is DataLoader
+        and type(batches.sampler) in (RandomSampler, SequentialSampler)
+        and batches.batch_size is not None
+    ):
+        return batches
+    return DataLoader(
+        batches.dataset,
+        batches.batch_size,
+        collate_fn=batches.collate_fn,
+        num_workers=batches.num_workers,
+        worker_init_fn=batches.worker_init_fn,
+    )
