@@ -12,10 +12,11 @@ from ..families.base import Base
 from ..families.explicit import ExplicitFamily
 from ..families.family import Family, LogDensity
 from ..families.semi_implicit import SemiImplicitFamily
-from ..guides.posterior import Target
+from ..guides.amortized_posterior import AmortizedPosterior
+from ..guides.posterior import Posterior, Target
 from ..joint.log_joint import LogJoint
 
-DRAWS, FEWEST_DRAWS = 4096, 512
+DRAWS, FEWEST_DRAWS, SWEPT_DRAWS = 4096, 512, 256
 MOST_MOMENT_ELEMENTS = 2**23
 MOST_PAIRED, MAX_PROBED_DIM = 200, 32
 MOMENT_TOLERANCE = 0.04
@@ -40,6 +41,7 @@ class Assessment:
     """The standard error that ``kl`` would have even for an exact posterior."""
     kl_floor: float = 0.0
     """How much KL is forgiven, as no continuous guide can follow a density that jumps."""
+    moment_tolerance: float = MOMENT_TOLERANCE
 
     @staticmethod
     def hopeless(dim: int) -> Assessment:
@@ -64,7 +66,7 @@ class Assessment:
         return (
             self.kl - 2 * self.kl_noise - self.kl_floor
             <= max(tolerance, min(0.05, 0.004 * (self.dim - 1)))
-            and self.moment_error <= MOMENT_TOLERANCE
+            and self.moment_error <= self.moment_tolerance
             and self.failures <= TOLERATED_FAILURES
         )
 
@@ -83,6 +85,12 @@ class Assessment:
 
 def has_weights(family: Family) -> bool:
     return isinstance(family, ExplicitFamily | SemiImplicitFamily)
+
+
+def can_weigh(posterior: Posterior) -> bool:
+    """Whether a draw of every latent has a weight."""
+    is_dense = has_weights(posterior.family) and not posterior.joint.layout.unscored
+    return is_dense and not isinstance(posterior, AmortizedPosterior)
 
 
 @torch.no_grad()
@@ -116,7 +124,7 @@ def weigh(target: Target, untrained: bool = False) -> Assessment:
         if finite.any():
             draws.append(x[finite])
             ratios.append(ratio[finite])
-            values.append(columns(posterior.sites(x[finite]), count))
+            values.append(columns(posterior, x[finite], count))
     kept = sum(map(len, ratios))
     if kept < 2:
         return Assessment.hopeless(family.dim)
@@ -160,7 +168,7 @@ def _tail_error(
     wanted, got = (
         (logs - proposal).nan_to_num(-math.inf).softmax(0) for logs in (log_density, own)
     )
-    rows = torch.cat([values, columns(target.posterior.sites(wide), draws_for(target.joint))])
+    rows = torch.cat([values, columns(target.posterior, wide, draws_for(target.joint))])
     return moment_error(rows, wanted - got, float((wanted - got).norm()), typical=len(x))
 
 
@@ -175,6 +183,8 @@ def reweight_modes(target: Target, untrained: bool) -> None:
 
 
 def draws_for(joint: LogJoint) -> int:
+    if joint.is_swept:
+        return SWEPT_DRAWS
     return (
         FEWEST_DRAWS if joint.loop_reason else min(DRAWS, max(FEWEST_DRAWS, 16 * joint.chunk_size))
     )
@@ -212,9 +222,10 @@ def _standardised(values: Tensor, typical: int | None) -> Tensor:
     return ((clipped - clipped[:typical].mean(0)) / spread)[:, spread.isfinite() & (spread > 0)]
 
 
-def columns(sites: dict[str, Tensor], rows: int) -> Tensor:
+def columns(posterior: Posterior, x: Tensor, rows: int) -> Tensor:
     """Each site's elements side by side; of a very large site, an even selection."""
-    most = MOST_MOMENT_ELEMENTS // rows
+    most, names = MOST_MOMENT_ELEMENTS // rows, posterior.joint.judged_sites
+    sites = posterior.sites(x, names) if names else {"": x}
     tables = [
         value.reshape(len(value), -1) for value in sites.values() if value.is_floating_point()
     ]

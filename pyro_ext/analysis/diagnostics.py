@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.posterior import Target
-from .assessment import Assessment, draws_for, has_weights, log_weights
+from .assessment import Assessment, can_weigh, draws_for, has_weights, log_weights
 from .importance import pareto_k
 
 EVIDENCE_ERROR, MOST_BATCHES = 0.01, 32
@@ -50,8 +51,9 @@ class Diagnostics:
             f"worst moment   off by {self.moment_error:.2f} sd",
         ]
         if not math.isnan(self.elbo):
+            rows += [f"ELBO           {self.elbo:.3f}"]
+        if not math.isnan(self.log_evidence):
             rows += [
-                f"ELBO           {self.elbo:.3f}",
                 f"log evidence   {self.log_evidence:.3f} +- {self.log_evidence_error:.3f}",
                 f"Pareto k       {self.pareto_k:.2f}",
                 f"effective      {self.effective_share:.0%} of the weighted draws",
@@ -63,12 +65,17 @@ def diagnose(target: Target, assessment: Assessment, fault: str | None) -> Diagn
     """Add the evidence to ``assessment``. ``fault`` is what else is known to be wrong."""
     nan = math.nan
     found = Diagnostics(nan, nan, nan, nan, nan, assessment.kl, assessment.moment_error, False, "")
-    if has_weights(target.posterior.family) and not target.joint.layout.unscored:
+    is_amortized = isinstance(target.posterior, AmortizedPosterior)
+    if is_amortized and has_weights(target.posterior.family):
+        found = replace(found, elbo=assessment.elbo)
+    elif can_weigh(target.posterior):
         found = _with_evidence(found, target)
     if fault is not None:
         return replace(found, verdict=f"Do not rely on this fit: {fault} ({assessment}).")
     verdict = "The fit is good: its means, sds and correlations pass the checks."
-    if math.isnan(found.elbo):
+    if is_amortized:
+        verdict += " The KL and the errors are those of an average row."
+    elif math.isnan(found.elbo):
         verdict += " The guide has no density, so this rests on how little HMC moves its draws."
     elif found.pareto_k > UNRELIABLE_K and found.effective_share < EVEN_WEIGHTS:
         verdict += " But a few draws carry much of the weight, so the log evidence is only rough."

@@ -46,9 +46,7 @@ def drift(target: Target, refine: Refinement | None = None) -> Assessment:
         elbo=math.nan,
         elbo_error=math.nan,
         kl=_divergence(features[: len(draws)], features[len(draws) :]) + _stray_cost(energies),
-        moment_error=moment_error(
-            columns(posterior.sites(both), len(both)), excess.double(), noise
-        ),
+        moment_error=moment_error(columns(posterior, both, len(both)), excess.double(), noise),
         failures=1 - len(draws) / count,
         kl_noise=math.sqrt(features.shape[1]) * noise**2,
     )

@@ -51,6 +51,10 @@ class Base(nn.Module):
     def score(self, x: Tensor) -> Tensor:
         return -x
 
+    def log_shares(self, x: Tensor) -> Tensor:
+        """The log probability that each point came from each mode: ``(modes, points)``."""
+        return x.new_zeros(1, len(x))
+
     def reweight(self, x: Tensor, log_ratios: Tensor) -> None:
         """Match the mass of each mode to importance-weighted draws. Here there is only one."""
 
@@ -97,7 +101,6 @@ class MixtureBase(Base):
         return (log_probs.softmax(0)[..., None] * scores).sum(0).reshape(x.shape)
 
     def log_shares(self, x: Tensor) -> Tensor:
-        """The log probability that each point came from each mode: ``(modes, points)``."""
         return self._by_mode(x)[0].log_softmax(0)
 
     def reweight(self, x: Tensor, log_ratios: Tensor) -> None:

@@ -24,6 +24,9 @@ class Family(nn.Module):
     """
 
     is_vectorised = True
+    context_dim = 0
+    context: Tensor | None = None
+    """A row for each of the distributions that this stands for. Draws take them in turn."""
 
     def __init__(self, base: Base, head: Iterable[Layer] = ()) -> None:
         super().__init__()
@@ -44,9 +47,24 @@ class Family(nn.Module):
         """The draws of ``base`` that the same noise gave before training."""
         return noise
 
+    def with_context(self, x: Tensor) -> Tensor:
+        """Each draw, followed by its context."""
+        if self.context is None:
+            return x
+        return torch.cat([x, in_turn(self.context, x).expand(*x.shape[:-1], -1)], -1)
+
+    def whole_turns(self, count: int) -> int:
+        """At least ``count`` draws, and as many for each row of the context."""
+        return count if self.context is None else -(-count // len(self.context)) * len(self.context)
+
     def leaves(self) -> list[Tensor]:
         """The tensors that are learned."""
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+
+def in_turn(rows: Tensor, x: Tensor) -> Tensor:
+    """``rows``, repeated until there is one for each draw in ``x``."""
+    return rows if len(rows) == x.shape[-2] else rows.repeat(x.shape[-2] // len(rows), 1)
 
 
 def value_and_score(log_density: LogDensity, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ class ImplicitFamily(Family):
 
     def core(self, noise: Tensor) -> Tensor:
         x, spare = noise.split([self.dim, self.spare], -1)
+        spare = self.with_context(spare)
         for block in self.blocks:
             x = block(x, spare)
         return x

@@ -18,6 +18,7 @@ from .family import Family
 # the mixing gets no gradient, and with much more few mixing draws come near any one point.
 INITIAL_INFORMATION = 1.0
 EVALUATION_SAMPLES, LOOPED_SAMPLES, MOST_PAIRS = 8192, 8, 2**18
+CONDITIONAL_SAMPLES = 16
 
 
 class SemiImplicitFamily(Family):
@@ -39,6 +40,8 @@ class SemiImplicitFamily(Family):
         raise NotImplementedError
 
     def affordable(self, mixing_samples: int) -> int:
+        if self.context_dim:
+            return min(mixing_samples, CONDITIONAL_SAMPLES)
         return mixing_samples if self.is_vectorised else min(mixing_samples, LOOPED_SAMPLES)
 
     def mixing_of(self, noise: Tensor) -> Tensor:
@@ -68,12 +71,16 @@ class SemiImplicitFamily(Family):
 class GaussianConditionals(SemiImplicitFamily):
     """For each mode of ``base``, a diagonal Gaussian whose mean and scale a network gives."""
 
-    def __init__(self, base: Base, hidden_dim: int, head: Iterable[Layer]) -> None:
+    def __init__(
+        self, base: Base, hidden_dim: int, head: Iterable[Layer], context_dim: int = 0
+    ) -> None:
         dim = len(base.origin)
         super().__init__(base, dim, head)
         self.log_width = -INITIAL_INFORMATION / dim
         self.reach = math.sqrt(-math.expm1(2 * self.log_width))
-        self.net = Conditioner(dim, 2 * base.modes * dim, hidden_dim, depth=2).to(base.origin)
+        self.net = Conditioner(dim + context_dim, 2 * base.modes * dim, hidden_dim, depth=2).to(
+            base.origin
+        )
 
     def noise(self, count: int) -> Tensor:
         return torch.cat([self.base.normal(count, 2 * self.dim), self.base.choose_modes(count)], -1)
@@ -95,6 +102,9 @@ class GaussianConditionals(SemiImplicitFamily):
         return _over_modes(terms + offsets)
 
     def log_conditionals(self, y: Tensor, mixing: Tensor) -> Tensor:
+        if self.context is not None:  # Each pair then has moments of its own.
+            pairs = y.repeat(len(mixing), 1), mixing.repeat_interleave(len(y), 0)
+            return self.log_conditional(*pairs).view(len(mixing), -1).mT
         (y, offsets), (loc, log_scale) = self.base.standardise(y), self._moments(mixing)
         precision = (-2 * log_scale).exp()
         constant = standard_log_prob(loc / log_scale.exp()) - log_scale.sum(-1) + offsets
@@ -104,7 +114,9 @@ class GaussianConditionals(SemiImplicitFamily):
 
     def _moments(self, mixing: Tensor) -> tuple[Tensor, Tensor]:
         """The location and log scale, each ``(modes, n, dim)``."""
-        outputs = self.net(mixing).unflatten(-1, (self.base.modes, -1)).transpose(0, 1)
+        outputs = (
+            self.net(self.with_context(mixing)).unflatten(-1, (self.base.modes, -1)).transpose(0, 1)
+        )
         shift, log_scale = outputs.chunk(2, -1)
         return self.reach * mixing + shift, self.log_width + soft_clip(log_scale, 4.0)
 

@@ -15,17 +15,20 @@ import torch
 from torch import Tensor
 
 from ..guides import flows, implicit
+from ..guides.amortized import AutoAmortized
+from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior
 from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Parameter
+from ..joint.row_joint import RowJoint
 from ..losses import explicit, semi_implicit
 from ..losses import implicit as critics
 from ..losses.base import Loss
 from .outcome import Outcome
 
-FORMAT, VERSION = "pyro_ext.FitResult", 1
+FORMAT, VERSION = "pyro_ext.FitResult", 2
 PROBES = 8
 
 GUIDES = {
@@ -39,6 +42,7 @@ GUIDES = {
         flows.AutoGlow,
         implicit.AutoImplicit,
         implicit.AutoSemiImplicit,
+        AutoAmortized,
     )
 }
 LOSSES: dict[str, type[Loss]] = {
@@ -63,8 +67,7 @@ def write(
     seeds: tuple[int, int],
 ) -> None:
     """A file that is already there stays whole until the new one is."""
-    family, joint = posterior.family, posterior.joint
-    probes = posterior.points(family.draw(family.noise(PROBES)))[0]
+    joint, probes = posterior.joint, posterior.points(torch.cat(list(posterior.draws(PROBES))))[0]
     is_rebuildable = isinstance(guide, FramedGuide) and guide.is_rebuildable()
     contents = {
         "format": FORMAT,
@@ -74,6 +77,7 @@ def write(
         "num_particles": loss.chosen_particles and int(loss.chosen_particles),
         "model_parameters": _values(joint.layout.parameters),
         "guide_parameters": _values(guide_parameters(posterior)),
+        "by_rows": joint.is_swept,
         "sites": site_shapes(joint),
         "probes": probes.cpu(),
         "probe_densities": probe_densities(posterior, probes).cpu(),
@@ -125,13 +129,20 @@ def guide_parameters(posterior: Posterior) -> dict[str, Parameter]:
 
 
 def site_shapes(joint: LogJoint) -> dict[str, list[int]]:
-    return {name: list(latent.shape) for name, latent in joint.layout.latents.items()}
+    """A local latent has the shape of one row."""
+    layout = joint.row_layout.resized(1) if isinstance(joint, RowJoint) else joint.layout
+    return {name: list(latent.shape) for name, latent in layout.latents.items()}
 
 
 def probe_densities(posterior: Posterior, probes: Tensor) -> Tensor:
-    """A fingerprint of the model and its data. A random model has none, and a simulator a part."""
+    """A fingerprint of the model and its data. A random model has none, and a simulator a part.
+
+    Nor has a model with an encoder, which serves any rows.
+    """
     joint = posterior.joint.replace(stand_in=None)
-    return probes.new_zeros(0) if joint.is_random else joint.value(probes)
+    if joint.is_random or isinstance(posterior, AmortizedPosterior):
+        return probes.new_zeros(0)
+    return joint.fingerprint(probes)
 
 
 def _describe(part: Any, is_known: bool, module: torch.nn.Module) -> dict[str, Any]:

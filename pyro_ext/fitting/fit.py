@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from pyro.infer import ELBO
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from ..checks import require_count
 from ..frame.search import Frame, find_frame
 from ..guides.base import FramedGuide
-from ..guides.flows import AutoFlow
 from ..guides.partial import unblocked
 from ..guides.posterior import Posterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, seeded
-from ..losses.base import Loss
 from .outcome import train
-from .pairing import loss_for, pair
+from .pairing import joint_and_guide, loss_for, pair
 from .result import FitResult
 from .step import Compile, check_schedule
 
@@ -30,6 +29,7 @@ def fit(
     model: Model,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
+    batches: Iterable[Any] | None = None,
     guide: Model | None = None,
     loss: ELBO | None = None,
     num_steps: int | None = None,
@@ -45,6 +45,8 @@ def fit(
         model: A Pyro model.
         *args: Its arguments.
         model_kwargs: Its keyword arguments.
+        batches: A ``DataLoader`` or any iterable of batches, which together are the data. A batch
+            is a tensor, a tuple of them that comes before ``args``, or a dict of keyword arguments.
         guide: A guide for ``model``. This package's are fitted afresh, and others go on from where
             they stand. By default the one that suits the loss, or else ``AutoFlow(model)``.
         loss: One of this package's losses, or one of Pyro's ELBOs. By default the one that suits
@@ -65,14 +67,14 @@ def fit(
     """
     check_pair(model, guide, loss)
     check_schedule(num_steps, compile)
+    if batches is None and args and isinstance(args[0], DataLoader):
+        raise TypeError("Pass a DataLoader as fit(model, batches=loader).")
     seed = int(torch.randint(2**62, ())) if seed is None else seed
     require_count("seed", seed, minimum=0)
-    if guide is None:
-        guide = (loss.default_guide if isinstance(loss, Loss) else AutoFlow)(model)
     program = Program(model, args, dict(model_kwargs or {}))
     bar = tqdm(desc="Finding the frame", unit="step", disable=not progress)
     with bar, seeded(seed), torch.inference_mode(False):
-        joint = LogJoint.of(program, guide.init_loc_fn if isinstance(guide, FramedGuide) else None)
+        joint, guide = joint_and_guide(program, batches, guide, loss)
         trainer = loss_for(guide, loss)
         trainer.check_model(joint)
         if isinstance(guide, FramedGuide):
@@ -81,6 +83,7 @@ def fit(
         else:
             posterior, trainer = pair(joint, guide, loss)
             frame = _survey(joint)
+            posterior.learns_model = frame is None or not joint.is_swept
         outcome = train(guide, posterior, trainer, frame, num_steps, compile, bar)
         return FitResult(guide, posterior, trainer, outcome, int(torch.randint(2**62, ())))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
 
@@ -11,15 +11,17 @@ from pyro.infer import ELBO
 from torch import Tensor
 
 from ..analysis.assessment import Assessment
+from ..frame.rows import settle_rows
 from ..guides.base import FramedGuide
-from ..guides.posterior import Posterior
+from ..guides.posterior import FramedPosterior, Posterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Parameter, Program, seeded
+from ..joint.row_joint import RowJoint
 from ..objectives.base import assign
 from . import archive
 from .fit import check_pair
 from .outcome import Outcome
-from .pairing import loss_for, pair
+from .pairing import joint_and_guide, loss_for, pair
 from .result import FitResult
 
 
@@ -28,6 +30,7 @@ def load(
     model: Model,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
+    batches: Iterable[Any] | None = None,
     guide: Any = None,
     loss: ELBO | None = None,
 ) -> FitResult:
@@ -38,6 +41,7 @@ def load(
         model: The model that was fitted.
         *args: The arguments that it was fitted with.
         model_kwargs: And the keyword arguments.
+        batches: And the batches. After ``AutoAmortized``, any rows will do for all three.
         guide: A new guide like the one that was fitted. Needed only if that one had code of your
             own, or was not one of this package's.
         loss: Likewise for the loss, to resume with one of Pyro's or your own.
@@ -59,7 +63,12 @@ def load(
         )
     with seeded(0), torch.inference_mode(False):
         program = Program(model, args, dict(model_kwargs or {}))
-        joint = LogJoint.of(program, guide.init_loc_fn if isinstance(guide, FramedGuide) else None)
+        if saved.get("by_rows"):
+            joint = joint_and_guide(program, batches, guide, loss)[0]
+        else:
+            joint = LogJoint.of(
+                program, guide.init_loc_fn if isinstance(guide, FramedGuide) else None
+            )
         _require_same("latent sites", saved["sites"], archive.site_shapes(joint))
         if isinstance(guide, FramedGuide):
             guide.restore(joint, saved["guide"]["state"])
@@ -69,6 +78,8 @@ def load(
             posterior, trainer = pair(joint, guide, loss)
             posterior.load_state_dict(saved["guide"]["state"])
         _restore_parameters(posterior, saved)
+        if isinstance(posterior, FramedPosterior) and isinstance(posterior.joint, RowJoint):
+            settle_rows(posterior.joint, posterior.whitening)
         trainer.load_state_dict(saved["loss"]["state"])
         trainer.bind(posterior)
     outcome, (seed, calls) = saved["outcome"], saved["seeds"]

@@ -13,13 +13,12 @@ from tqdm.auto import tqdm
 
 from ..checks import require_count
 from ..flows.conditioner import Conditioner
-from ..joint.batches import Batch, Cut, Feed, Rows, Table
+from ..joint.batches import BATCH_SIZE, Batch, Cut, Feed, Rows, Table
 from ..joint.program import Program, seeded
 from ..objectives.adam import LARGEST_SURPRISE
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, Estimate, assign
 from .step import Compile, Replay, check_schedule
 
-BATCH_SIZE = 100
 # Adam moves every weight by about its step size, so a unit's input moves by that times its fan-in.
 PEAK_RATE, FASTEST_RATE, CONDITIONER_RATE = 0.04, 0.01, 0.02
 WARM_UP = 100

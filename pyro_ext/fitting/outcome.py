@@ -9,13 +9,18 @@ from tqdm.auto import tqdm
 
 from ..analysis.assessment import Assessment
 from ..frame.search import Frame
+from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior
 from ..guides.written import WrittenPosterior
+from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..losses.explicit import PathGradientELBO, VariationalContrastiveDivergence
+from .amortized import AmortizedTraining
 from .step import Compile
 from .training import Training
+
+LARGEST_QUADRATURE_ERROR = 0.1
 
 
 @dataclass
@@ -37,6 +42,8 @@ def train(
     bar: tqdm,
 ) -> Outcome:
     """``frame`` is given if it has just been found. One of our own guides is then untrained."""
+    if isinstance(posterior, AmortizedPosterior):
+        return _train_encoder(guide, posterior, loss, frame, num_steps, compile, bar)
     is_new = frame is not None and isinstance(guide, FramedGuide)
 
     def grow() -> bool:
@@ -47,7 +54,7 @@ def train(
         widths = frame.parameter_widths if frame else []
         training = Training(posterior, grow, loss, widths, compile, bar, untrained)
         training.parameters_settled = (
-            frame.parameters_settled if frame else not posterior.joint.layout.leaves
+            frame.parameters_settled if frame else not posterior.moves_target
         )
         return training
 
@@ -71,7 +78,42 @@ def train(
         ending, training.parameters_settled = "it was interrupted", False
     if frame and isinstance(posterior, WrittenPosterior):
         posterior.missed_modes.fill_(frame.missed_modes + (not posterior.covers_the_modes(frame)))
-    fault = _known_fault(posterior) or training.trouble()
+    return _outcome(training, _known_fault(posterior), ending, bar)
+
+
+def _train_encoder(
+    guide: Any,
+    posterior: AmortizedPosterior,
+    loss: Loss,
+    frame: Frame | None,
+    num_steps: int | None,
+    compile: Compile,
+    bar: tqdm,
+) -> Outcome:
+    fault = None
+    if posterior.is_collapsed:
+        (inner,), shared = guide.shared_guide, posterior.shared
+        fault = train(inner, shared, PathGradientELBO(), frame, None, compile, bar).fault
+    elif posterior.trains_globals:
+        fault = "the global latents were trained beside the encoder, which understates their spread"
+    loss.bind(posterior)
+    training = AmortizedTraining(posterior, loss, compile, bar)
+    try:
+        if num_steps is None:
+            ending = training.until_good()
+        else:
+            training.round(num_steps)
+            ending = f"num_steps={num_steps} was reached"
+    except KeyboardInterrupt:
+        training.keep_the_better()
+        ending, training.parameters_settled = "it was interrupted", False
+    return _outcome(training, fault, ending, bar)
+
+
+def _outcome(
+    training: Training | AmortizedTraining, fault: str | None, ending: str, bar: tqdm
+) -> Outcome:
+    fault = fault or training.trouble()
     if fault is None and not (training.best.is_good and training.parameters_settled):
         fault = ending
     bar.set_description("Not converged" if fault else "Converged")
@@ -79,6 +121,12 @@ def train(
 
 
 def _known_fault(posterior: Posterior) -> str | None:
+    joint = posterior.joint
+    if isinstance(joint, RowJoint) and joint.state.error > LARGEST_QUADRATURE_ERROR:
+        return (
+            f"integrating out site '{next(iter(joint.row_layout.local))}' may move the global "
+            f"latents by {joint.state.error:.2g} sd"
+        )
     if posterior.missed_modes:
         return "the posterior has several modes, and the guide misses some"
     if isinstance(posterior, WrittenPosterior) and posterior.written.point_estimates:

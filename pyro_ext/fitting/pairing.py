@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from pyro import infer
 
-from ..errors import NeedsPyroError
+from ..errors import NeedsPyroError, UnsupportedModelError
+from ..guides.amortized import AutoAmortized
 from ..guides.base import FramedGuide
+from ..guides.flows import AutoFlow
 from ..guides.implicit import AutoImplicit, AutoSemiImplicit
 from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
+from ..joint.planning import can_integrate, fed_joint, large_joint
+from ..joint.program import Program
+from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..losses.explicit import PathGradientELBO
 from ..losses.implicit import DensityRatioELBO
@@ -28,16 +34,52 @@ PLAIN_ELBOS = {
 def loss_for(guide: Any, wanted: infer.ELBO | None) -> Loss:
     if isinstance(wanted, Loss):
         return wanted
-    if wanted is None and isinstance(guide, AutoImplicit):
+    family = guide.family if isinstance(guide, AutoAmortized) else None
+    if wanted is None and (isinstance(guide, AutoImplicit) or family == "implicit"):
         return DensityRatioELBO()
-    if wanted is None and isinstance(guide, AutoSemiImplicit):
+    if wanted is None and (isinstance(guide, AutoSemiImplicit) or family == "semi_implicit"):
         return SemiImplicitELBO()
     if wanted is None:
         return PathGradientELBO()
     if type(wanted) in PLAIN_ELBOS:
         # One particle is Pyro's default, and no choice of the user's.
         return PathGradientELBO(wanted.num_particles if wanted.num_particles > 1 else None)
+    if family is not None:
+        raise TypeError(
+            f"fit cannot train AutoAmortized with {type(wanted).__name__}. Use one of this "
+            "package's losses, or pyro.infer.SVI."
+        )
     return StockLoss(wanted, guide)
+
+
+def joint_and_guide(
+    program: Program, batches: Iterable[Any] | None, guide: Any, wanted: infer.ELBO | None
+) -> tuple[LogJoint, Any]:
+    """The joint that ``fit`` trains ``guide`` on. With no guide, the one that suits it."""
+    if isinstance(guide, FramedGuide):
+        return guide.joint_for(program, batches, in_fit=True), guide
+    joint = large_joint(program, None) if batches is None else fed_joint(program, batches, None)
+    if guide is not None:
+        return _joint_for_written(program, joint, is_fed=batches is not None), guide
+    kind = wanted.default_guide if isinstance(wanted, Loss) else AutoFlow
+    if joint is not None and joint.row_layout.dim and not can_integrate(joint):
+        family = {AutoImplicit: "implicit", AutoSemiImplicit: "semi_implicit"}.get(kind, "realnvp")
+        return joint, AutoAmortized(program.model, family)
+    if joint is None or not (can_integrate(joint) or batches is not None):
+        return LogJoint.of(program), kind(program.model)
+    return joint, kind(program.model)
+
+
+def _joint_for_written(program: Program, joint: RowJoint | None, is_fed: bool) -> LogJoint:
+    if joint is not None and not joint.row_layout.axes:
+        return joint
+    if joint is None or not is_fed:
+        return LogJoint.of(program)
+    raise UnsupportedModelError(
+        f"With batches, only this package's guides can fit local site "
+        f"'{next(iter(joint.row_layout.axes))}'. Pass your network as AutoAmortized(model, "
+        "encoder=...), or train your guide with pyro.infer.SVI."
+    )
 
 
 def pair(joint: LogJoint, guide: Any, wanted: infer.ELBO | None) -> tuple[WrittenPosterior, Loss]:

@@ -15,16 +15,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..analysis.assessment import has_weights
+from ..analysis.assessment import can_weigh
 from ..analysis.diagnostics import Diagnostics, diagnose
 from ..analysis.export import to_datatree
 from ..analysis.importance import resampled
 from ..analysis.summary import Summary
 from ..checks import require_count
 from ..errors import NoDensityError
-from ..guides.posterior import FramedPosterior, Posterior, collect
+from ..guides.amortized_posterior import AmortizedPosterior
+from ..guides.posterior import FramedPosterior, Posterior
+from ..joint.batches import Feed
+from ..joint.layout import inspect
+from ..joint.log_joint import collect
+from ..joint.planning import on_other_rows
 from ..joint.prediction import log_likelihood, predict
-from ..joint.program import seeded
+from ..joint.program import Program, seeded
+from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..objectives.base import assign
 from .archive import write
@@ -36,7 +42,7 @@ if TYPE_CHECKING:
     from xarray import DataTree
 
 Sites = str | Sequence[str] | None
-PLOTTED_DRAWS = 4000
+PLOTTED_DRAWS, MOST_SHOWN_ROWS = 4000, 200
 
 
 class FitResult:
@@ -96,6 +102,33 @@ class FitResult:
         with self._drawing(n, seed):
             return collect((self._posterior.sites(x, names) for x in self._draws(n, resample)), n)
 
+    def infer(
+        self,
+        n: int,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        sites: Sites = None,
+        seed: int | None = None,
+    ) -> dict[str, Tensor]:
+        """As ``sample``, for the new rows in these arguments. It needs ``AutoAmortized``."""
+        posterior, joint = self._on_other_rows("infer", args, model_kwargs)
+        names = _names("sites", sites, joint.layout.order)
+        with self._drawing(n, seed):
+            return collect((posterior.sites(x, names, joint) for x in posterior.draws(n)), n)
+
+    def log_likelihood(
+        self,
+        *args: Any,
+        model_kwargs: Mapping[str, Any] | None = None,
+        num_draws: int = 1000,
+        seed: int | None = None,
+    ) -> Tensor:
+        """A lower bound on the log-likelihood of each of these rows. It needs ``AutoAmortized``."""
+        require_count("num_draws", num_draws)
+        posterior, joint = self._on_other_rows("log_likelihood", args, model_kwargs)
+        with self._drawing(1, seed):
+            return posterior.log_likelihood(joint, num_draws)
+
     def predict(
         self,
         n: int,
@@ -123,13 +156,17 @@ class FitResult:
             args=args or joint.program.args,
             kwargs={**joint.program.kwargs, **(model_kwargs or {})},
         )
-        latents = [*joint.layout.latents, *joint.layout.discrete]
+        latents = [*joint.latent_names, *joint.layout.discrete]
         fresh = _names("fresh", fresh, latents) if fresh else []
         if not joint.program.equals(program):
             fresh += [name for name, site in joint.layout.discrete.items() if site.is_local]
+            fresh += joint.row_layout.local if isinstance(joint, RowJoint) else []
+        is_streamed = isinstance(joint, RowJoint) and isinstance(joint.rows, Feed)
+        whole = joint.plain(joint.example) if is_streamed and args else joint.whole()  # type: ignore[attr-defined]
+        kept = [name for name in latents if name not in fresh]
 
         def chunk(x: Tensor) -> dict[str, Tensor]:
-            found = predict(joint, program, self._posterior.sites(x, latents), fresh)
+            found = predict(whole, program, self._posterior.sites(x, kept) if kept else {}, x)
             return {name: found[name] for name in _names("sites", sites, list(found))}
 
         with self._drawing(n, seed):
@@ -138,7 +175,7 @@ class FitResult:
     def summary(self, n: int = 4000, *, sites: Sites = None) -> Summary:
         """The mean, standard deviation and quantiles of each element, from ``n`` draws."""
         require_count("n", n, minimum=2)
-        return Summary(self.sample(n, sites=sites, seed=self._seed))
+        return Summary(self._overview(n, sites))
 
     def diagnose(self) -> Diagnostics:
         """The ELBO, the log evidence, Pareto k, and a verdict that agrees with ``converged``."""
@@ -148,7 +185,7 @@ class FitResult:
 
     def to_datatree(self, n: int = 1000, *, seed: int | None = None) -> DataTree:
         """``n`` draws for ArviZ, with the data, log-likelihood and predictions. Needs xarray."""
-        joint = self._posterior.joint
+        joint = self._posterior.joint.whole()
         with self._drawing(n, seed):
             draws = collect(map(self._posterior.sites, self._draws(n)), n)
             latents = {
@@ -156,11 +193,13 @@ class FitResult:
             }
             groups = {"posterior": draws, "log_likelihood": log_likelihood(joint, latents)}
             with suppress(NotImplementedError):  # A likelihood need not have a sampler.
-                predicted = predict(joint, joint.program, latents)
+                predicted = predict(joint, joint.program, latents, next(iter(latents.values())))
                 groups["posterior_predictive"] = {
                     name: predicted[name] for name in joint.layout.observed
                 }
-        return to_datatree(joint.layout, groups)
+            # A model that runs by rows was inspected on only a few.
+            layout = inspect(joint.program) if self._posterior.joint.is_swept else joint.layout
+        return to_datatree(layout, groups)
 
     def plot_loss(self) -> Figure:
         """The loss at each step. Like the other plots, it needs matplotlib."""
@@ -172,13 +211,13 @@ class FitResult:
         """A histogram for each element, up to 24."""
         from ..analysis.plots import plot_marginals
 
-        return plot_marginals(self.sample(PLOTTED_DRAWS, sites=sites, seed=self._seed))
+        return plot_marginals(self._overview(PLOTTED_DRAWS, sites))
 
     def plot_pairs(self, sites: Sites = None) -> Figure:
         """Each element against each other, up to 6."""
         from ..analysis.plots import plot_pairs
 
-        return plot_pairs(self.sample(PLOTTED_DRAWS, sites=sites, seed=self._seed))
+        return plot_pairs(self._overview(PLOTTED_DRAWS, sites))
 
     def resume(
         self, num_steps: int | None = None, *, progress: bool = True, compile: Compile = "auto"
@@ -209,10 +248,16 @@ class FitResult:
 
     def _repr_html_(self) -> str:
         lines = "<br>".join(map(html.escape, self._lines()))
-        return f"<p>{lines}</p>{self.summary(1000)._repr_html_()}"
+        table = self.summary(1000)._repr_html_() if self._posterior.joint.judged_sites else ""
+        return f"<p>{lines}</p>{table}"
 
     def _lines(self) -> list[str]:
-        layout, guide = self._posterior.joint.layout, self.guide
+        joint, guide = self._posterior.joint, self.guide
+        layout = (
+            joint.row_layout.resized(joint.rows.count)
+            if isinstance(joint, RowJoint)
+            else joint.layout
+        )
         shapes = {name: latent.shape for name, latent in layout.latents.items()}
         shapes |= {name: site.initial.shape for name, site in layout.discrete.items()}
         sites = [f"{name}{list(shape) or ''}" for name, shape in shapes.items()]
@@ -224,6 +269,27 @@ class FitResult:
             f"  latents  {', '.join(sites[:12])}{', ...' * (len(sites) > 12)}",
         ]
 
+    def _overview(self, n: int, sites: Sites) -> dict[str, Tensor]:
+        """By default without the latents of each row, if the rows are many."""
+        joint = self._posterior.joint
+        if sites is None and isinstance(joint, RowJoint) and joint.rows.count > MOST_SHOWN_ROWS:
+            sites = joint.judged_sites
+            if not sites:
+                raise ValueError(
+                    f"Every latent belongs to one of many rows. Name one of {joint.latent_names} "
+                    "in sites, or draw a few rows with infer."
+                )
+        return self.sample(n, sites=sites, seed=self._seed)
+
+    def _on_other_rows(
+        self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+    ) -> tuple[AmortizedPosterior, RowJoint]:
+        posterior = self._posterior
+        if not isinstance(posterior, AmortizedPosterior):
+            raise TypeError(f"{method} needs an encoder. Fit with guide=AutoAmortized(model).")
+        program = Program(posterior.joint.program.model, args, dict(kwargs or {}))
+        return posterior, on_other_rows(posterior.joint, program)
+
     def _record(self, outcome: Outcome) -> None:
         self._outcome = outcome
         self._learned = [leaf.detach().clone() for leaf in self._leaves()]
@@ -231,14 +297,16 @@ class FitResult:
     def _leaves(self) -> list[Tensor]:
         """Those that a later fit would overwrite. Our own guides get new ones for each fit."""
         posterior = self._posterior
-        is_framed = isinstance(posterior, FramedPosterior)
-        return posterior.joint.layout.leaves if is_framed else posterior.leaves()
+        own = [] if isinstance(posterior, FramedPosterior) else posterior.own_leaves()
+        return list({id(leaf): leaf for leaf in [*own, *posterior.joint.layout.leaves]}.values())
 
     def _draws(self, n: int, resample: bool = False) -> Iterator[Tensor]:
         posterior, refine = self._posterior, self._loss.refinement(self._posterior)
-        if resample and not (has_weights(posterior.family) and not posterior.joint.layout.unscored):
+        if posterior.joint.is_swept and self._outcome.assessment.is_excellent:
+            refine = None  # HMC could not show in the draws, and would sweep the rows for each.
+        if resample and not can_weigh(posterior):
             raise NoDensityError(
-                "resample=True needs a guide and a model that both have a density."
+                "resample=True needs a guide and a model that both have a density, and no encoder."
             )
         draws = resampled(self._loss.truth_for(posterior), n) if resample else posterior.draws(n)
         return draws if refine is None else map(refine, draws)

@@ -14,6 +14,7 @@ from ..errors import first_line
 from ..guides.posterior import Target
 from ..joint.batches import Batch
 from ..joint.program import seeded
+from ..joint.row_joint import RowJoint
 from ..joint.tracing import TensorFunction, compile_graph, trace, verify
 from ..objectives.adam import AdamState, descend
 from ..objectives.base import Objective, assign
@@ -153,6 +154,7 @@ class Step(Replay):
         self.state = [*self.learned, *self.adam]
         # Passed in, not baked into the graph, because the weights of modes change between rounds.
         self.settings = list(self.family.base.buffers())
+        self.settings += target.joint.state.anchors if isinstance(target.joint, RowJoint) else []
 
     def __call__(self, rate: Tensor | float) -> Tensor:
         """Take a step. Returns its loss, or NaN if it was skipped."""

@@ -48,7 +48,9 @@ class Training:
         self.loss, self.growths = loss, 0
         self.target = Target(posterior, loss.joint_for(posterior))
         self.widths = dict(zip(map(id, posterior.joint.layout.leaves), widths, strict=False))
-        particles = min(loss.particles_for(self.target.joint), loss.usual_particles)
+        posterior.settle()
+        self.step_joint = self.target.on(next(self.target.batches())).joint
+        particles = min(loss.particles_for(self.step_joint), loss.usual_particles)
         self.rate = PEAK_RATE * math.sqrt(particles / loss.usual_particles)
         # Every coordinate adds its share of noise, and their sum is what spoils a large posterior.
         self.rate *= min(1.0, (16 / posterior.family.dim) ** 0.3)
@@ -93,6 +95,8 @@ class Training:
         """Train, and keep the outcome if it is better. Returns the share of the KL removed."""
         if not steps or not self.step.leaves:
             return 0.0
+        if self.losses:
+            self.posterior.settle()
         self._descend(steps)
         gain = self._accept(self._assess())
         if gain is None:
@@ -133,7 +137,7 @@ class Training:
     def _accept(self, outcome: Assessment) -> float | None:
         """The gain of an outcome that is kept, or None after undoing it."""
         gain = outcome.gain_over(self.best)
-        self.parameters_settled = not self.posterior.joint.layout.leaves or gain < SETTLED_GAIN
+        self.parameters_settled = not self.posterior.moves_target or gain < SETTLED_GAIN
         is_no_worse = not self.best.is_good or gain > -3 * outcome.kl_noise
         # A small gain can be noise, and must not cost a posterior that has passed the checks.
         needed = SETTLED_GAIN if self.best.is_good and not outcome.is_good else 0.0
@@ -169,7 +173,7 @@ class Training:
         return "the guide" if site is None else f"site '{site}'"
 
     def _begin(self) -> None:
-        particles = self.loss.particles_for(self.target.joint, effort=2**self.growths)
+        particles = self.loss.particles_for(self.step_joint, effort=2**self.growths)
         family = self.posterior.family
         # The head's density is exact, so the objective's estimate need keep up only with the rest.
         paces: dict[int, Tensor | float] = dict.fromkeys(map(id, family.leaves()), self.loss.pace)

@@ -36,3 +36,23 @@ class Conditioner(nn.Module):
         for weights in self.inner:
             hidden = F.silu(torch.cat([hidden, one], -1) @ (weights * self.inner_gain))
         return torch.cat([hidden, x if self.direct else one], -1) @ (self.output * self.output_gain)
+
+
+class Steering(nn.Module):
+    """Moves a layer's few parameters linearly with its context, if it has one."""
+
+    def __init__(self, context_dim: int, *parameters: Tensor) -> None:
+        super().__init__()
+        self.sizes = [parameter.numel() for parameter in parameters]
+        self.weight = (
+            nn.Parameter(torch.zeros(sum(self.sizes), context_dim)) if context_dim else None
+        )
+
+    def forward(self, context: Tensor | None, *parameters: Tensor) -> tuple[Tensor, ...]:
+        if self.weight is None or context is None:
+            return parameters
+        shifts = F.linear(context, self.weight).split(self.sizes, -1)
+        return tuple(
+            parameter + (shift if parameter.dim() else shift.squeeze(-1))
+            for parameter, shift in zip(parameters, shifts, strict=True)
+        )

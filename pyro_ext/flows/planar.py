@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .conditioner import Steering
 from .layer import Layer
 
 SOFTPLUS_OF_ONE = math.log(math.e - 1)
@@ -20,21 +21,20 @@ class Planar(Layer):
     The constraint is shifted from the paper's, so that ``u = 0`` is the identity.
     """
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, context_dim: int = 0) -> None:
         super().__init__()
         self.gain = dim**-0.5
         self.normal = nn.Parameter(F.normalize(torch.randn(dim), dim=0) / self.gain)
         self.push = nn.Parameter(torch.zeros(dim))
         self.bias = nn.Parameter(torch.randn(()))
+        self.steering = Steering(context_dim, self.normal, self.push, self.bias)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        w, u, overlap = self._vectors()
-        bend = torch.tanh(x @ w + self.bias)
-        return x + bend[..., None] * u, torch.log1p(overlap * (1 - bend * bend))
+        return self._bend(x, *self._vectors(context))[:2]
 
     def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        w, u, overlap = self._vectors()
-        target = y @ w + self.bias
+        w, u, bias, overlap = self._vectors(context)
+        target = _dot(y, w) + bias
         with torch.no_grad():
             root, step = target, overlap.abs()
             for _ in range(BISECTIONS):
@@ -48,17 +48,27 @@ class Planar(Layer):
     def forward_with_score(
         self, x: Tensor, score: Tensor, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        y, log_det = self(x)
+        w, u, bias, overlap = self._vectors(context)
+        y, log_det, bend = self._bend(x, w, u, bias, overlap)
         with torch.no_grad():
-            w, u, overlap = self._vectors()
-            bend = torch.tanh(x @ w + self.bias)
             slope = (1 - bend * bend) / log_det.exp()
             score = score + (2 * overlap * bend * slope)[..., None] * w
             # The Jacobian is a rank-one update, so Sherman and Morrison's formula inverts it.
-            return y, log_det, score - (slope * (score @ u))[..., None] * w
+            return y, log_det, score - (slope * _dot(score, u))[..., None] * w
 
-    def _vectors(self) -> tuple[Tensor, Tensor, Tensor]:
-        w, u = self.normal * self.gain, self.push * self.gain
-        free_overlap = w @ u
+    def _bend(
+        self, x: Tensor, w: Tensor, u: Tensor, bias: Tensor, overlap: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        bend = torch.tanh(_dot(x, w) + bias)
+        return x + bend[..., None] * u, torch.log1p(overlap * (1 - bend * bend)), bend
+
+    def _vectors(self, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        normal, push, bias = self.steering(context, self.normal, self.push, self.bias)
+        w, u = normal * self.gain, push * self.gain
+        free_overlap = _dot(w, u)
         overlap = F.softplus(free_overlap + SOFTPLUS_OF_ONE) - 1
-        return w, u + (overlap - free_overlap) / (w @ w) * w, overlap
+        return w, u + ((overlap - free_overlap) / _dot(w, w))[..., None] * w, bias, overlap
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b if b.dim() == 1 else (a * b).sum(-1)

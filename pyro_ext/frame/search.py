@@ -13,17 +13,20 @@ from torch import Tensor
 from ..errors import UnsupportedModelError
 from ..families.base import Base
 from ..joint.log_joint import LogJoint
+from ..joint.row_joint import RowJoint
 from .centring import PROBES, Centring, learn_centring, moving_coordinates, non_centred_start
 from .gaussian import GaussianFit, add_low_rank, balanced_noise, fit_gaussian, is_runaway, measure
 from .lbfgs import Summits, maximise
 from .modes import cover, distinct_modes, fit_mixture
 from .parameters import polish
 from .propriety import refuse_improper
+from .rows import fit_rows, pilot_of, settle_rows
 from .walls import match_moments, meets_a_wall
 from .whitening import MAX_DENSE_DIM, DenseWhitening, LowRankWhitening, Whitening
 
 CLIMB_ITERATIONS, ROUGH_CLIMB_ITERATIONS = 100, 30
 CENTRING_ROUNDS = 5
+SWEPT_PAIRS = 8
 PARAMETER_ROUNDS = 40
 PRIOR_START_ELEMENTS, MOST_MODES = 512, 24
 # A Gaussian at the mode that leaves more than this may sit in a spike that holds little mass.
@@ -80,6 +83,7 @@ def find_frame(
             best = search.learn_parameters(best)[0]
             best = max(best, search.best_candidate(), key=lambda candidate: candidate.elbo)
             best, widths, settled = search.learn_parameters(best)
+        best = search.with_rows_settled(best, learn_parameters)
         refuse_improper(search.under(best.centring), best.heaviest.whitening, search.initial)
         walled = search.beside_a_wall(best)
         best = walled or best
@@ -105,14 +109,16 @@ class _Search:
         self.roams = scatter is None
         if scatter is not None:
             self.near = self.wide = torch.full_like(spread, scatter)
-        budget = 0 if joint.loop_reason else joint.chunk_size
+        self.pilot = pilot_of(joint) if isinstance(joint, RowJoint) else joint
+        budget = 0 if joint.loop_reason else self.pilot.chunk_size
         self.start_pairs = min(8, max(3, budget // 16))
         self.prior_draws = torch.cat([latent.prior_draws for latent in layout.latents.values()], 1)
         # In few dimensions a cheap model costs hardly more for many starts than for one.
         self.prior_draws = self.prior_draws[
             : min(max(4, budget // 32), PRIOR_START_ELEMENTS // layout.dim)
         ]
-        self.noise = balanced_noise(self.initial, min(128, max(32, budget // 4)))
+        pairs = SWEPT_PAIRS if joint.is_swept else min(128, max(32, budget // 4))
+        self.noise = balanced_noise(self.initial, pairs)
 
     def under(self, centring: Centring | None) -> LogJoint:
         return self.joint.replace(placement=centring)
@@ -144,7 +150,9 @@ class _Search:
             centring = learn_centring(self.under(centring), probes, summits.scales[0])
             centre = torch.where(self.moving, 0.0, summits.points[0])
         summits = self.climb(centring, centre, CLIMB_ITERATIONS)
-        modes = distinct_modes(self.under(centring), summits)
+        if isinstance(joint := self.under(centring), RowJoint):
+            fit_rows(joint, summits.points[0])
+        modes = distinct_modes(joint, summits)
         most = MOST_MODES if len(centre) <= MAX_DENSE_DIM else 1
         modes, others = modes[:most], modes[most:]
         missed = int((summits.values[others] > summits.values[0] - 3).sum())
@@ -179,6 +187,8 @@ class _Search:
         joint = self.under(centring)
         starts = centre[None] if alone else self.starts_around(centre)
         scale = self.near if centring is self.non_centred else self.near.masked_fill(self.moving, 1)
+        if isinstance(joint, RowJoint):
+            starts, scale = self.after_the_pilot(joint, starts, scale, iterations)
         summits = maximise(joint.value_and_gradient, starts, scale, iterations)
         if summits.values[0].isfinite():
             return summits
@@ -189,6 +199,28 @@ class _Search:
             "starting point. Check that site's arguments and data, or give the guide an "
             "init_loc_fn, such as init_to_value, that starts where they are valid."
         )
+
+    def after_the_pilot(
+        self, joint: RowJoint, starts: Tensor, scale: Tensor, iterations: int
+    ) -> tuple[Tensor, Tensor]:
+        """The separate summits that a few rows have, and a step size for all rows."""
+        pilot = self.pilot.replace(placement=joint.placement)
+        summits = maximise(pilot.value_and_gradient, starts, scale, iterations)
+        if not summits.values[0].isfinite():
+            return starts[:4], scale
+        fit_rows(joint, summits.points[0])
+        return summits.points[distinct_modes(pilot, summits)[: MOST_MODES + 1]], summits.scales[0]
+
+    def with_rows_settled(self, best: Candidate, learn_parameters: bool) -> Candidate:
+        """Fit again for as long as the rows turn out to need a finer quadrature."""
+        joint = self.under(best.centring)
+        while isinstance(joint, RowJoint) and settle_rows(joint, best.heaviest.whitening):
+            best = best._replace(
+                fits=[self.gaussian(best.centring, x.whitening) for x in best.fits]
+            )
+            if learn_parameters and joint.layout.leaves:
+                best = self.learn_parameters(best)[0]
+        return best
 
     def starts_around(self, centre: Tensor) -> Tensor:
         """Near the centre and across the prior, in mirrored pairs so as to find mirrored modes."""

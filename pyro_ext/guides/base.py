@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pyro
@@ -16,19 +15,23 @@ from pyro.infer.autoguide import AutoContinuous, AutoGuide
 from pyro.poutine import Trace
 from torch import Tensor
 
-from ..errors import first_line
+from ..errors import UnsupportedModelError, first_line
 from ..families.base import Base
 from ..families.family import Family
 from ..flows import Layer
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
+from ..joint.batches import Batch
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint
+from ..joint.planning import can_integrate, fed_joint, large_joint
 from ..joint.program import Model, Program, seeded
+from ..joint.row_joint import RowJoint
 from .discrete import draw_discrete
+from .emission import emit_sites, open_rows
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
-from .posterior import FlatPosterior, FramedPosterior
+from .posterior import FlatPosterior, FramedPosterior, Posterior
 from .quantiles import marginal_quantiles
 from .state import frame_from_state, show_parameters, state_under
 from .watch import DataWatch
@@ -110,14 +113,38 @@ class FramedGuide(AutoContinuous):
     def latent_dim(self) -> int:
         return self.posterior.joint.layout.dim
 
+    def joint_for(
+        self,
+        program: Program,
+        batches: Iterable[Any] | None = None,
+        state: Mapping[str, Tensor] | None = None,
+        in_fit: bool = False,
+    ) -> LogJoint:
+        """By rows if the model is large, or as it was when ``state`` was saved."""
+        if batches is not None:
+            return fed_joint(program, batches, self.init_loc_fn)
+        if self.create_plates is None and (not state or "by_rows" in state):
+            joint = large_joint(program, self.init_loc_fn, slices=in_fit or bool(state))
+            if joint is not None and can_integrate(joint):
+                return joint
+        return LogJoint.of(program, self.init_loc_fn)
+
     def set_up(self, joint: LogJoint, learn_parameters: bool = False) -> Frame:
         """Start afresh on ``joint``, leaving the previous posterior to whoever holds it."""
         layout = joint.layout
+        if isinstance(joint, RowJoint) and joint.row_layout.dim and not can_integrate(joint):
+            raise UnsupportedModelError(
+                f"Site '{next(iter(joint.row_layout.local))}' cannot be integrated out row by row, "
+                "as the model has a network, noise of its own or many latents a row. Use "
+                "AutoAmortized."
+            )
         if layout.unscored:
             stand_in = SimulatedDensity(joint, layout.lacks_likelihood, FRAME_SIMULATIONS)
             joint = joint.replace(stand_in=stand_in)
         frame = find_frame(joint, self.init_scale, learn_parameters)
-        self._adopt(joint, frame)
+        self.adopt(joint, frame)
+        # The noise of batches would only undo what the frame has learned from all rows.
+        self.posterior.learns_model = not (learn_parameters and joint.is_swept)
         return frame
 
     def prepare(self, *args: Any, **kwargs: Any) -> FramedPosterior:
@@ -132,13 +159,14 @@ class FramedGuide(AutoContinuous):
         whole = unblocked(self.model if self.master is None else self.master().model)
         with torch.inference_mode(False):
             if whole is self.model:
-                joint = LogJoint.of(program, self.init_loc_fn)
+                joint = self.joint_for(program, state=self.loaded)
             else:
                 joint = joint_of_part(program, whole, self.init_loc_fn)
             if self.loaded:
                 self.restore(joint, self.loaded)
             else:
                 self.set_up(joint)
+                self.posterior.settle()
                 self.posterior.look_for_jumps()
 
     def restore(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
@@ -146,9 +174,7 @@ class FramedGuide(AutoContinuous):
         previous = self._modules.get("fitted")
         try:
             with seeded(0):
-                self._adopt(joint, frame_from_state(joint.layout, state))
-                for _ in range(int(state["growths"])):
-                    self.grow()
+                self.rebuild(joint, state)
             self.posterior.load_state_dict(state)
         except (KeyError, RuntimeError) as failure:
             self._modules.pop("fitted", None)
@@ -158,18 +184,28 @@ class FramedGuide(AutoContinuous):
                 f"model: {first_line(failure)}"
             ) from failure
 
-    def _adopt(self, joint: LogJoint, frame: Frame) -> None:
-        layout, family = joint.layout, self.build_family(frame.base)
+    def rebuild(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
+        """Make a posterior that ``state`` fits into."""
+        self.adopt(joint, frame_from_state(joint.layout, state))
+        self.posterior.learns_model = not joint.is_swept
+        for _ in range(int(state["growths"])):
+            self.grow()
+
+    def adopt(self, joint: LogJoint, frame: Frame) -> None:
         posterior = FramedPosterior(
-            joint.replace(placement=frame.centring), frame.whitening, family
+            joint.replace(placement=frame.centring), frame.whitening, self.build_family(frame.base)
         )
         posterior.missed_modes.fill_(frame.missed_modes)
         posterior.has_jumps.fill_(frame.has_wall)
+        self.install(posterior)
+
+    def install(self, posterior: Posterior) -> None:
+        joint, layout = posterior.joint, posterior.joint.layout
         self._modules["fitted"], self.loaded = posterior, {}
         self.watch = DataWatch(joint.program)
         self._prototype_frames = {
             plate.name: plate._replace(size=layout.batch_sizes.get(plate.name, plate.size))
-            for name in layout.latents
+            for name in layout.latents.keys() & layout.placings.keys()
             for plate in layout.placings[name].plates
         }
         # NeuTraReparam reads the sites' names from the first, and the plates' dims from the second.
@@ -188,30 +224,46 @@ class FramedGuide(AutoContinuous):
         posterior = self.prepare(*args, **kwargs)
         points, points_log_det = self.sample_points(posterior)
         particles, rows = points.shape[:-1], points.reshape(-1, points.shape[-1])
-        values, log_det = posterior.joint.latents(rows)
-        discrete, log_prob, layout = draw_discrete(posterior.joint, rows, args, kwargs)
+        joint, plates, weight, row_plate = (
+            posterior.joint,
+            self._create_plates(*args, **kwargs),
+            1.0,
+            None,
+        )
+        plates = dict(plates)
+        values, log_det = joint.latents(rows)
+        log_prob: Tensor | float = 0.0
+        if isinstance(joint, RowJoint) and joint.row_layout.axes:
+            batch, own = open_rows(joint, Program(self.model, args, kwargs))
+            local, local_log_prob = self.sample_locals(batch, rows)
+            plates, weight, row_plate = plates | own, batch.weight, joint.row_layout.plate
+            rows, joint = joint.row_layout.merge(rows, local), joint.plain(batch)
+            values, with_locals = joint.latents(rows)
+            log_prob = local_log_prob.sum(-1) - (with_locals - log_det)
+            args, kwargs = batch.program.args, dict(batch.program.kwargs)
+        discrete, discrete_log_prob, layout = draw_discrete(joint, rows, args, kwargs)
         if poutine.get_mask() is not False:
             # In a site of its own, out of reach of the masks and scales of the model's plates.
-            log_density = (log_prob - log_det).reshape(particles) - points_log_det
+            log_density = (weight * (log_prob + discrete_log_prob) - log_det).reshape(particles)
+            log_density = log_density - points_log_det
             self.sample_auxiliary(
                 "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
             )
-        plates, values = dict(self._create_plates(*args, **kwargs)), values | discrete
-        for name, value in values.items():
-            own_plates, event_dim = layout.placings[name]
-            shape = torch.broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
-            with ExitStack() as stack:
-                for plate in own_plates:
-                    if plate.name not in plates:  # It holds only discrete sites.
-                        size = layout.batch_sizes.get(plate.name)
-                        plates[plate.name] = pyro.plate(plate.name, plate.size, size, dim=plate.dim)
-                    stack.enter_context(plates[plate.name])
-                value = pyro.subsample(value.reshape(shape), event_dim=event_dim)
-                values[name] = pyro.sample(name, dist.Delta(value, event_dim=event_dim))
-        return values
+        return emit_sites(values | discrete, layout, particles, plates, row_plate)
+
+    def sample_locals(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's local latents given each global point, and their log densities."""
+        assert isinstance(self.posterior.joint, RowJoint)
+        return self.posterior.joint.draw_locals(batch, points)
 
     def get_base_dist(self) -> dist.TorchDistribution:
         """With ``get_transform``, what Pyro's ``NeuTraReparam`` needs to precondition NUTS."""
+        joint = self.posterior.joint
+        for name in joint.row_layout.local if isinstance(joint, RowJoint) else ():
+            raise UnsupportedModelError(
+                f"Site '{name}' is fitted row by row, so this guide is no map from noise to every "
+                "latent, as NeuTraReparam needs."
+            )
         return NoiseDistribution(self.posterior.family.base)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> NoiseToUnconstrained:
@@ -233,10 +285,10 @@ class FramedGuide(AutoContinuous):
     ) -> dict[str, Tensor]:
         """Marginal quantiles along a new first dimension, from a fixed set of draws."""
         posterior = self._ready(args, kwargs)
-        count = max(1000, min(QUANTILE_DRAWS, QUANTILE_ELEMENTS // self.latent_dim))
+        latents, size = posterior.joint.latent_names, posterior.joint.size
+        count = max(1000, min(QUANTILE_DRAWS, QUANTILE_ELEMENTS // size))
         with seeded(0):
-            draws = posterior.sample(count)
-        latents = posterior.joint.layout.latents
+            draws = posterior.sample(count, latents)
         return {name: marginal_quantiles(draws[name], quantiles) for name in latents}
 
     def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FramedPosterior:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,16 +15,19 @@ from torch import Tensor, nn
 
 from ..errors import NoDensityError
 from ..families.explicit import ExplicitFamily
-from ..families.family import Family, value_and_score
+from ..families.family import Family, ValueAndScore, value_and_score
 from ..families.semi_implicit import SemiImplicitFamily
 from ..frame.whitening import Whitening
-from ..joint.log_joint import LogJoint
+from ..joint.batches import Batch
+from ..joint.log_joint import LogJoint, collect
 from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
-from ..joint.program import Program
+from ..joint.program import Program, seeded
+from ..joint.row_joint import RowJoint
 from ..joint.smoothness import has_jumps
-from ..objectives.base import path_log_prob
+from ..objectives.base import Estimate, Objective, path_log_prob
 
 DRAW_CHUNK_ELEMENTS, JUMP_DRAWS = 2**20, 512
+ANCHOR_DRAWS, ROWS_PER_LATENT, MOST_RAISED_ROWS = 256, 32, 4096
 
 Refinement = Callable[[Tensor], Tensor]
 
@@ -40,7 +43,9 @@ class Posterior(nn.Module):
 
     def __init__(self, joint: LogJoint, family: Family) -> None:
         super().__init__()
-        self.joint, self.family = joint, family
+        self.joint, self.family, self.learns_model = joint, family, True
+        self.refine: Callable[[ValueAndScore, Tensor], Tensor] | None = None
+        """The steps of HMC that its loss puts after the family, if any."""
         for name in ("growths", "missed_modes", "has_jumps"):
             self.register_buffer(name, torch.tensor(0, device=family.base.origin.device))
 
@@ -48,11 +53,42 @@ class Posterior(nn.Module):
         """The log joint's points, and the log-determinant of the map to them."""
         return x, x.new_zeros(())
 
+    def target(self, joint: LogJoint) -> Target:
+        return Target(self, joint)
+
+    def own_leaves(self) -> list[Tensor]:
+        return self.family.leaves()
+
     def leaves(self) -> list[Tensor]:
-        """The tensors that are learned: the family's, then the model's."""
+        """The tensors that are learned: the guide's, then the model's."""
         shared = set(map(id, self.joint.layout.leaves))
-        own = [leaf for leaf in self.family.leaves() if id(leaf) not in shared]
-        return [*own, *self.joint.layout.leaves]
+        own = [leaf for leaf in self.own_leaves() if id(leaf) not in shared]
+        return [*own, *(self.joint.layout.leaves if self.learns_model else ())]
+
+    @property
+    def moves_target(self) -> bool:
+        """Whether training changes the density that the family is fitted to."""
+        return self.learns_model and bool(self.joint.layout.leaves)
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Anchor the estimates from batches at the middle of each mode."""
+        if isinstance(self.joint, RowJoint) and not self.moves_target:
+            family = self.family
+            with seeded(0):
+                noise = family.noise(ANCHOR_DRAWS)
+                points = self.points(family.draw(noise))[0]
+            shares = family.base.log_shares(family.untrained(noise)).exp() + 1e-9
+            self.joint.anchor(shares @ points / shares.sum(1, keepdim=True))
+
+    def on_some_rows(self) -> Target:
+        """A cheap stand-in for the exact target."""
+        target = self.target(self.joint)
+        return target.on(next(target.batches()))
+
+    def trial(self, count: int) -> tuple[Tensor, ValueAndScore]:
+        """Some draws and their target, on which to tune HMC."""
+        return self.family.draw(self.family.noise(count)), self.on_some_rows().value_and_score
 
     def noise_chunks(self, count: int) -> Iterator[Tensor]:
         size = max(16, DRAW_CHUNK_ELEMENTS // (self.family.dim + 64))
@@ -65,14 +101,14 @@ class Posterior(nn.Module):
     @torch.no_grad()
     def look_for_jumps(self) -> bool:
         """Returns whether it found the first."""
-        if self.has_jumps or self.joint.is_random or self.joint.layout.unscored:
+        joint = self.joint
+        has_locals = len(joint.latent_names) > len(joint.layout.latents)
+        if self.has_jumps or joint.is_random or joint.layout.unscored or has_locals:
             return False
         draws = self.family.draw(
             self.family.noise(JUMP_DRAWS // (8 if self.joint.loop_reason else 1))
         )
-        return bool(
-            self.has_jumps.fill_(has_jumps(Target(self, self.joint).value_and_score, draws))
-        )
+        return bool(self.has_jumps.fill_(has_jumps(self.on_some_rows().value_and_score, draws)))
 
     def draws(self, count: int) -> Iterator[Tensor]:
         """Chunks of ``x``, ``count`` rows in all. Any that a jump rules out are drawn again."""
@@ -89,22 +125,9 @@ class Posterior(nn.Module):
                 raise RuntimeError("The model gives every draw of this guide a density of zero.")
 
     @torch.no_grad()
-    def sample(self, count: int) -> dict[str, Tensor]:
+    def sample(self, count: int, names: Collection[str] | None = None) -> dict[str, Tensor]:
         """Draws of the latent and deterministic sites, along a new first dimension."""
-        return collect(map(self.sites, self.draws(count)), count)
-
-
-def collect(chunks: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
-    """Join chunks of ``count`` rows in all, holding only one at a time."""
-    joined: dict[str, Tensor] = {}
-    start = 0
-    for chunk in chunks:
-        for name, values in chunk.items():
-            if name not in joined:
-                joined[name] = values.new_empty((count, *values.shape[1:]))
-            joined[name][start : start + len(values)] = values
-        start += len(next(iter(chunk.values()), ()))
-    return joined
+        return collect((self.sites(x, names) for x in self.draws(count)), count)
 
 
 class FramedPosterior(Posterior):
@@ -113,6 +136,8 @@ class FramedPosterior(Posterior):
     def __init__(self, joint: LogJoint, whitening: Whitening, family: Family) -> None:
         super().__init__(joint, family)
         self.centring, self.whitening = joint.placement, whitening
+        if isinstance(joint, RowJoint):  # Marks a state as that of the global latents alone.
+            self.register_buffer("by_rows", self.growths + 1)
 
     def points(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.whitening(x), self.whitening.log_det
@@ -132,11 +157,29 @@ class Target:
             return self.joint(points) + log_det
         return self.joint.on(self.program, points) + log_det
 
-    def batches(self) -> Iterator[Any]:
-        return itertools.repeat(None)
+    def batches(self) -> Iterator[Batch | None]:
+        """One for each step. Their size suits the latents, and so is the same for any data."""
+        joint = self.joint
+        if not isinstance(joint, RowJoint):
+            return itertools.repeat(None)
+        wanted = min(ROWS_PER_LATENT * joint.layout.dim, MOST_RAISED_ROWS)
+        return joint.rows.stream(max(joint.rows.batch_size, wanted))
 
-    def on(self, batch: Any) -> Target:
-        return self
+    def on(self, batch: Batch | None, is_traced: bool = True) -> Target:
+        if batch is None or not isinstance(self.joint, RowJoint):
+            return self
+        return replace(self, joint=self.joint.on_batch(batch, is_traced))
+
+    def state(self, objective: Objective) -> list[Tensor]:
+        """The tensors whose next values ``estimate`` gives."""
+        return objective.state()
+
+    def review(self, objective: Objective) -> None:
+        objective.review(self.posterior.family)
+
+    def estimate(self, objective: Objective, particles: int) -> Estimate:
+        family = self.posterior.family
+        return objective(family, self, objective.noise(family, particles))
 
     @torch.no_grad()
     def value(self, x: Tensor) -> Tensor:

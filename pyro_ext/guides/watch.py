@@ -29,7 +29,13 @@ class DataWatch:
         joint = posterior.joint
         step = next((each for each in _PYRO_STACK if getattr(each, "param_only", False)), None)
         layout = joint.layout
-        if step is None or layout.is_scaled or layout.batch_sizes or layout.unscored:
+        if (
+            step is None
+            or layout.is_scaled
+            or layout.batch_sizes
+            or layout.unscored
+            or joint.is_swept
+        ):
             return False
         # SVI makes this handler anew for each step, in which the guide may be called many times.
         watchers = vars(step).setdefault("watchers", set())

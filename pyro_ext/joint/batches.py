@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from .program import Program
 
+BATCH_SIZE = 100
 MOST_KEPT_BYTES = 2**30
 MOST_KEPT_BATCHES = 2**18
 
@@ -70,6 +71,10 @@ class Cut:
     told: tuple[str, ...] = ()
     """Plates that must be told how many rows a slice has."""
     others: Mapping[str, Subsampled] = field(default_factory=dict)
+    index_column: int | None = None
+    """The column that the first plate takes as its ``subsample``."""
+    is_divisible: bool = True
+    """If not, every batch has all rows."""
 
     def batch(
         self, program: Program, count: int, weight: float, positions: Tensor | None = None
@@ -86,6 +91,9 @@ class Cut:
 
 class Rows:
     """``count`` rows, each of which stands for ``weight`` rows."""
+
+    program: Program
+    """A call of the model: on all rows, or else on the first batch."""
 
     def __init__(self, cut: Cut, count: int, batch_size: int, weight: float = 1.0) -> None:
         self.cut, self.count, self.weight = cut, count, weight
@@ -119,7 +127,7 @@ class Table(Rows):
         weight: float = 1.0,
         feed: Feed | None = None,
     ) -> None:
-        self.is_whole = not (cut.is_indexed or cut.columns)
+        self.is_whole = not cut.is_divisible
         super().__init__(cut, count, count if self.is_whole else batch_size, weight)
         self.program, self.feed = program, feed
         self.leaves, self.structure = program.leaves()
@@ -128,7 +136,7 @@ class Table(Rows):
     def take(self, positions: Tensor, **changes: Any) -> Batch:
         """These rows, standing for all. ``changes`` are made to their program."""
         leaves = list(self.leaves)
-        for column in () if self.cut.is_indexed else self.cut.columns:
+        for column in () if self.cut.is_indexed or self.is_whole else self.cut.columns:
             leaves[column] = leaves[column][positions.to(leaves[column].device)]
         program = replace(self.program.with_leaves(leaves, self.structure), **changes)
         weight = self.weight * self.count / len(positions)
@@ -189,12 +197,12 @@ class Feed(Rows):
                 f"batches must be a DataLoader or a list of batches, not {type(batches).__name__}. "
                 "To cut a tensor up, pass tensor.split(size)."
             )
-        self.program, self.batches = program, batches
+        self.shared = program
         self.kept: list[Program] | None = []
         """The batches in order, unless they are too large to keep."""
         counts, size, is_single_use = [], 0, isinstance(batches, Iterator)
         for call in map(self._call, _in_order(batches)):
-            counts.append(self._count(call))
+            counts.append(self.rows_in(call))
             size += sum(column.nbytes for column in self._columns(call).values())
             if size > MOST_KEPT_BYTES or len(counts) > MOST_KEPT_BATCHES:
                 self.kept = None
@@ -209,18 +217,18 @@ class Feed(Rows):
         if not counts:
             raise ValueError("batches holds no batch. A generator may have been used up.")
         self.is_static = is_single_use or isinstance(batches, Sequence)
-        self.parts = len(counts)
-        self.first = self.kept[0] if self.kept else self._call(next(iter(_in_order(batches))))
-        super().__init__(Cut(columns=tuple(self._columns(self.first))), sum(counts), max(counts))
+        self.parts, self.batches = len(counts), () if is_single_use else batches
+        self.program = self.kept[0] if self.kept else self._call(next(iter(_in_order(batches))))
+        super().__init__(Cut(columns=tuple(self._columns(self.program))), sum(counts), max(counts))
 
     def some(self, count: int) -> Batch:
-        rows = self._count(self.first)
-        first = Table(self.first, self.cut, rows, rows, self.weight * self.count / rows)
+        rows = self.rows_in(self.program)
+        first = Table(self.program, self.cut, rows, rows, self.weight * self.count / rows)
         return replace(first.some(count), positions=None)
 
     def sweep(self, size: int) -> Iterator[Batch]:
         for call in self.kept or map(self._call, _in_order(self.batches)):
-            yield self.cut.batch(call, self._count(call), self.weight * self.parts)
+            yield self.cut.batch(call, self.rows_in(call), self.weight * self.parts)
 
     def stream(self, size: int | None = None) -> Iterator[Batch]:
         # One weight for all, so that a row of a short batch counts no more than any other.
@@ -232,18 +240,18 @@ class Feed(Rows):
             is_empty = True
             for call in calls:
                 is_empty = False
-                yield self.cut.batch(call, self._count(call), weight)
+                yield self.cut.batch(call, self.rows_in(call), weight)
             if is_empty:
                 raise ValueError("batches was empty when it was read again. Pass list(batches).")
 
-    def joined(self, index_column: int | None = None) -> Rows:
+    def joined(self) -> Rows:
         """As a table, if the batches fit in memory and differ only in their rows.
 
-        The rows are sorted by ``index_column``.
+        The rows are sorted by any column of indices.
         """
         if self.kept is None:
             return self
-        leaves, structure = self.first.leaves()
+        leaves, structure = self.program.leaves()
         calls = self.kept
         by_leaf = list(zip(*(call.leaves()[0] for call in calls), strict=False))
         for position, values in enumerate(by_leaf):
@@ -255,16 +263,16 @@ class Feed(Rows):
                 leaves[position] = torch.cat(values)
             elif not all(x is values[0] or _is_constant(x, values[0]) for x in values):
                 return self
-        if index_column is not None:
-            order = leaves[index_column].argsort()
+        if self.cut.index_column is not None:
+            order = leaves[self.cut.index_column].argsort()
             for column in self.cut.columns:
                 leaves[column] = leaves[column][order]
         self.kept, feed = None, None if self.is_static else self
-        program = self.first.with_leaves(leaves, structure)
+        program = self.program.with_leaves(leaves, structure)
         return Table(program, self.cut, self.count, self.batch_size, self.weight, feed)
 
     def _call(self, batch: Any) -> Program:
-        program = self.program
+        program = self.shared
         if isinstance(batch, Mapping):
             return replace(program, kwargs={**batch, **program.kwargs}).in_order()
         parts = batch if isinstance(batch, tuple | list) else (batch,)
@@ -272,7 +280,7 @@ class Feed(Rows):
 
     def _columns(self, call: Program) -> dict[int, Tensor]:
         """The batch's tensors that are as long as its first."""
-        shared = set(map(id, self.program.leaves()[0]))
+        shared = set(map(id, self.shared.leaves()[0]))
         own = {
             position: leaf
             for position, leaf in enumerate(call.leaves()[0])
@@ -286,7 +294,7 @@ class Feed(Rows):
         count = len(next(iter(own.values())))
         return {position: leaf for position, leaf in own.items() if len(leaf) == count}
 
-    def _count(self, call: Program) -> int:
+    def rows_in(self, call: Program) -> int:
         return len(next(iter(self._columns(call).values())))
 
 

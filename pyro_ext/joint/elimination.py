@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -101,8 +101,8 @@ class Elimination:
         terms = terms.sum(list(unplated), keepdim=True) if unplated else terms
         self.tables[site["name"]] = Table(tuple(sorted(found)), plates, terms)
 
-    def totals(self) -> Iterator[Tensor]:
-        """Terms whose sum is the log density with every variable summed out."""
+    def totals(self) -> list[Table]:
+        """Tables whose sum is the log density with every variable summed out."""
         order = sorted(self.variables, key=lambda v: (-len(self.variables[v].plates), -v))
         rank = {variable: position for position, variable in enumerate(order)}
         waiting: dict[int, list[Table]] = defaultdict(list)
@@ -115,7 +115,7 @@ class Elimination:
         for position, variable in enumerate(order):
             if waiting[position]:
                 file(self._eliminate(variable, waiting[position]))
-        return (table.values.sum() for table in waiting[len(order)])
+        return waiting[len(order)]
 
     def draw(self) -> tuple[dict[int, Tensor], list[Tensor]]:
         """After ``totals``: indices from the exact conditional, and their log probabilities."""

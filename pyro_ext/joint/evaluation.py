@@ -60,9 +60,13 @@ class Evaluation(Visitor):
             for name in {*self.layout.latents, *self.layout.discrete} - self.values.keys():
                 raise changing_site(name)
         if self.elimination is not None:
-            totals = list(self.elimination.totals())
-            self.log_densities[next(iter(self.layout.discrete))] = total(totals, totals[0])
+            self.add_summed_out()
         return self
+
+    def add_summed_out(self) -> None:
+        assert self.elimination is not None
+        totals = [table.values.sum() for table in self.elimination.totals()]
+        self.log_densities[next(iter(self.layout.discrete))] = total(totals, totals[0])
 
     def outer_handler(self) -> Any:
         if self.elimination is None:

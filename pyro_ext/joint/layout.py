@@ -78,6 +78,8 @@ class Layout:
     """Every joint value of the discrete sites, if they cannot be enumerated in parallel."""
     observed: dict[str, Tensor] = field(default_factory=dict)
     """The data. Factors are not among them."""
+    validated: dict[str, bool] = field(default_factory=dict)
+    """Whether a site's data must lie in its support."""
     placings: dict[str, Placing] = field(default_factory=dict)
     batch_dims: int = 0
     """The most that any site has."""
@@ -243,7 +245,10 @@ class _Inspector(Visitor):
 
     def observed(self, site: Message) -> None:
         if site["name"] not in self.program.fixed:
-            check_data(site)
+            fn = innermost(site["fn"])
+            checks_support = fn._validate_args and not _support_moves(fn)
+            self.layout.validated[site["name"]] = checks_support
+            check_data(site, checks_support)
             if site_mask(site) is not False and not isinstance(
                 innermost(site["fn"]), dist.Unit | dist.Delta
             ):
@@ -328,7 +333,7 @@ def _support_moves(fn: Any) -> bool:
     return any(isinstance(bound, Tensor) and bound.requires_grad for bound in bounds)
 
 
-def check_data(site: Message) -> None:
+def check_data(site: Message, checks_support: bool) -> None:
     name, value, fn, mask = site["name"], site["value"], innermost(site["fn"]), site_mask(site)
     if mask is False or isinstance(fn, dist.Unit | dist.Delta):
         return
@@ -344,7 +349,7 @@ def check_data(site: Message) -> None:
             "poutine.mask or obs_mask."
         )
     support = declared_support(fn)
-    if fn._validate_args and not _support_moves(fn) and (~support.check(value) & mask).any():
+    if checks_support and (~support.check(value) & mask).any():
         raise UnsupportedModelError(
             f"The data at site '{name}' lie outside the support {support} of "
             f"{type(fn).__name__}. Correct the data, or choose a distribution that allows them."

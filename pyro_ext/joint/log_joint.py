@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -82,7 +82,7 @@ class LogJoint:
             refuse_cut_gradients(repeatable.value_and_gradient, joint.layout, points)
         return joint.replace(is_random=is_random)
 
-    def replace(self, **changes: Any) -> LogJoint:
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     @property
@@ -90,11 +90,33 @@ class LogJoint:
         return [name for name in self.layout.discrete if name not in self.hidden]
 
     @property
+    def latent_names(self) -> list[str]:
+        return list(self.layout.latents)
+
+    @property
+    def size(self) -> int:
+        """How many numbers all of the continuous latents have."""
+        return self.layout.dim
+
+    @property
+    def judged_sites(self) -> list[str]:
+        """Those whose moments say how good a posterior is."""
+        return self.layout.order
+
+    @property
+    def is_swept(self) -> bool:
+        """Whether each evaluation is a pass over many batches."""
+        return False
+
+    @property
+    def budget(self) -> int:
+        device = next(iter(self.layout.latents.values())).initial.device.type
+        return CHUNK_ELEMENTS.get(device, ACCELERATOR_CHUNK_ELEMENTS)
+
+    @property
     def chunk_size(self) -> int:
         """How many points to evaluate at once."""
-        device = next(iter(self.layout.latents.values())).initial.device.type
-        budget = CHUNK_ELEMENTS.get(device, ACCELERATOR_CHUNK_ELEMENTS)
-        return max(2, budget // (self.layout.elements + self.layout.dim))
+        return max(2, self.budget // (self.layout.elements + self.layout.dim))
 
     def __call__(self, points: Tensor, nudges: Tensor | None = None) -> Tensor:
         def log_joint(point: Tensor, nudge: Tensor | None = None) -> Tensor:
@@ -211,6 +233,14 @@ class LogJoint:
             values, gradients = self.guarded(differentiate, rows, [points[:, 0], points])
         return values, gradients
 
+    def whole(self) -> LogJoint:
+        """The joint of every latent and row at once."""
+        return self
+
+    def fingerprint(self, points: Tensor) -> Tensor:
+        """Values that differ for another model or other data."""
+        return self.value(points)
+
     def blame(self, points: Tensor) -> str | None:
         """The first site whose density or gradient is not finite at one of the points."""
         values, gradients = self.value_and_gradient(points)
@@ -294,6 +324,19 @@ class LogJoint:
             return [torch.cat(parts) for parts in zip(*map(attempt, chunks), strict=True)]
 
         return gather(rows.split(self.chunk_size))
+
+
+def collect(chunks: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
+    """Join chunks of ``count`` rows in all, holding only one at a time."""
+    joined: dict[str, Tensor] = {}
+    start = 0
+    for chunk in chunks:
+        for name, values in chunk.items():
+            if name not in joined:
+                joined[name] = values.new_empty((count, *values.shape[1:]))
+            joined[name][start : start + len(values)] = values
+        start += len(next(iter(chunk.values()), ()))
+    return joined
 
 
 def _log_joint(run: FlatEvaluation) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import pyro.distributions as dist
 import torch
@@ -19,20 +19,20 @@ from .supports import innermost
 
 @torch.no_grad()
 def predict(
-    joint: LogJoint, program: Program, draws: Mapping[str, Tensor], fresh: Collection[str] = ()
+    joint: LogJoint, program: Program, draws: Mapping[str, Tensor], rows: Tensor
 ) -> dict[str, Tensor]:
-    """For each draw, every site of ``program`` that is not a fitted latent, or is in ``fresh``."""
+    """For each of ``rows``, every site of ``program`` that is not among ``draws``."""
 
-    def predict_one(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        kept = {name: value for name, value in values.items() if name not in fresh}
-        run = _Predictor(joint, kept, row=values[next(iter(joint.layout.latents))])
+    def predict_one(values: Mapping[str, Tensor], row: Tensor) -> dict[str, Tensor]:
+        run = _Predictor(joint, values, row)
         program.run(run)
         return run.found
 
     try:
-        return joint.map(predict_one, dict(draws), chunked=True)
+        return joint.map(predict_one, dict(draws), rows, chunked=True)
     except RuntimeError:
-        return joint.replace(loop_reason="vmap cannot run a sampler").map(predict_one, dict(draws))
+        looped = joint.replace(loop_reason="vmap cannot run a sampler")
+        return looped.map(predict_one, dict(draws), rows)
 
 
 @torch.no_grad()

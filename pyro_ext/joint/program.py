@@ -245,13 +245,18 @@ def _snapped(scale: Any) -> Any:
     return 1.0 if isinstance(scale, float) and abs(scale - 1) < 1e-12 else scale
 
 
+def forked() -> Any:
+    """Put torch's generators back after a block."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    return torch.random.fork_rng(devices=devices)
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's generators for a block, and put them back afterwards."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=devices):
+    with forked():
         torch.default_generator.manual_seed(seed)
-        if devices:
+        if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed)
         yield
 

@@ -16,17 +16,21 @@ from ..errors import UnsupportedModelError
 from ..families.explicit import ExplicitFamily
 from ..families.family import Family
 from ..families.semi_implicit import SemiImplicitFamily
+from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior, Refinement, Target
 from ..guides.state import state_under
 from ..guides.written import WrittenPosterior
+from ..joint.cuts import batch_in
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program
+from ..joint.row_joint import RowJoint
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, Objective, assign
 
 FEWEST_PARTICLES, LOOPED_PARTICLES = 16, 8
 # Past this many numbers in a step's draws, more particles are no longer nearly free.
 CHEAP_DRAW_ELEMENTS = 4096
+CHEAP_ROW_ELEMENTS, MOST_ROW_PARTICLES = 2**15, 4
 
 
 class Loss(ELBO, nn.Module):
@@ -91,6 +95,12 @@ class Loss(ELBO, nn.Module):
         wanted = min(self.usual_particles * effort, cheap, joint.chunk_size // 4)
         return max(wanted, min(FEWEST_PARTICLES, 4 * joint.chunk_size))
 
+    def particles_for_rows(self, joint: RowJoint) -> int:
+        """For each row under an encoder. A batch's rows already average out the noise."""
+        elements = joint.row_layout.row_elements * joint.rows.batch_size
+        affordable = 1 if joint.loop_reason else CHEAP_ROW_ELEMENTS // elements
+        return self.chosen_particles or min(MOST_ROW_PARTICLES, max(1, affordable))
+
     def bind(self, posterior: Posterior) -> None:
         """Build the objective, unless it is already this posterior's."""
         if self.bound and self.bound[0] is posterior:
@@ -109,6 +119,7 @@ class Loss(ELBO, nn.Module):
         with torch.no_grad():
             self.objective = self.build_objective(posterior)
         self.bound, self.steps = (posterior,), 0
+        posterior.refine = getattr(self.objective, "refine", None)
         if self.loaded:
             self.load_state_dict(self.loaded)
             self.loaded = {}
@@ -126,6 +137,8 @@ class Loss(ELBO, nn.Module):
 
     def target_of(self, program: Program, posterior: Posterior) -> Target:
         joint = self.joint_for(posterior)
+        if isinstance(joint, RowJoint):
+            return posterior.target(joint).on(batch_in(joint.rows, program), is_traced=False)
         layout = joint.layout
         is_unchanged = joint.program.is_call(program) and not (
             layout.batch_sizes or layout.parameters
@@ -137,15 +150,18 @@ class Loss(ELBO, nn.Module):
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         program, training = Program(model, args, kwargs), torch.is_grad_enabled()
         posterior = self.posterior_of(program, guide)
-        family, target = posterior.family, self.target_of(program, posterior)
+        target = self.target_of(program, posterior)
         if training and self.steps % STEPS_BETWEEN_REVIEWS == 0:
-            self.objective.review(family)
-        noise = self.objective.noise(family, self.particles_for(target.joint))
+            target.review(self.objective)
+        if isinstance(posterior, AmortizedPosterior):
+            particles = self.particles_for_rows(posterior.joint)
+        else:
+            particles = self.particles_for(target.joint)
         with torch.enable_grad():
-            estimate = self.objective(family, target, noise)
+            estimate = target.estimate(self.objective, particles)
         if not training:
             return estimate.loss.detach()
-        assign(self.objective.state(), estimate.state)
+        assign(target.state(self.objective), estimate.state)
         self.steps += 1
         return estimate.loss
 

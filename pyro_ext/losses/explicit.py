@@ -11,8 +11,11 @@ from torch import Tensor
 
 from ..checks import require_count
 from ..families.explicit import ExplicitFamily
+from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.flows import AutoFlow
-from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target, collect
+from ..guides.posterior import Posterior, Refinement, Target
+from ..guides.written import WrittenPosterior
+from ..joint.log_joint import collect
 from ..joint.program import Model, Program
 from ..objectives.base import Objective
 from ..objectives.contrastive_divergence import ContrastiveDivergence
@@ -91,14 +94,17 @@ class VariationalContrastiveDivergence(Loss):
         return float(self.objective.hmc.acceptance)
 
     def build_objective(self, posterior: Posterior) -> ContrastiveDivergence:
-        family, target = posterior.family, Target(posterior, posterior.joint)
-        draws = family.draw(family.noise(4 * TUNING_CHAINS))
+        draws, target = posterior.trial(4 * TUNING_CHAINS)
         hmc = HMC(draws, self.leapfrog_steps, target_acceptance=0.8)
-        hmc.tune(target.value_and_score, draws[:TUNING_CHAINS], TUNING_ITERATIONS)
-        iterations = self.hmc_iterations or (3 if isinstance(posterior, FramedPosterior) else 8)
-        return ContrastiveDivergence(hmc, iterations, bool(posterior.joint.layout.leaves))
+        is_amortized = isinstance(posterior, AmortizedPosterior)
+        hmc.tune(target, draws if is_amortized else draws[:TUNING_CHAINS], TUNING_ITERATIONS)
+        iterations = self.hmc_iterations or (8 if isinstance(posterior, WrittenPosterior) else 3)
+        learns_model = posterior.moves_target or bool(posterior.joint.layout.leaves)
+        return ContrastiveDivergence(hmc, iterations, learns_model)
 
-    def refinement(self, posterior: Posterior) -> Refinement:
+    def refinement(self, posterior: Posterior) -> Refinement | None:
+        if isinstance(posterior, AmortizedPosterior):  # It refines each row as it draws it.
+            return None
         return partial(self.objective.refine, Target(posterior, posterior.joint).value_and_score)
 
     @torch.no_grad()
@@ -108,5 +114,5 @@ class VariationalContrastiveDivergence(Loss):
         if not self.bound:
             raise RuntimeError("This loss has no guide to sample yet. Take a step of SVI first.")
         (posterior,) = self.bound
-        refined = map(self.refinement(posterior), posterior.draws(n))
+        refined = map(self.refinement(posterior) or Tensor.detach, posterior.draws(n))
         return collect(map(posterior.sites, refined), n)

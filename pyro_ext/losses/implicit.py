@@ -43,7 +43,8 @@ class CriticLoss(Loss):
 
     def new_critic(self, family: Family, outputs: int) -> tuple[Critic, int, int]:
         """The critic, its steps and the size of its batches."""
-        critic = Critic(family.dim, outputs, self.hidden_dim, family.base.origin.device)
+        inputs = family.dim + family.context_dim
+        critic = Critic(inputs, outputs, self.hidden_dim, family.base.origin.device)
         batch_size = self.batch_size if family.is_vectorised else LOOPED_BATCH
         # A batch must outnumber the dimensions that its covariance has.
         return critic, self.critic_steps, max(batch_size, 2 * min(family.dim, MAX_DENSE_DIM))
@@ -85,6 +86,11 @@ class DensityRatioELBO(CriticLoss):
 
     def check_model(self, joint: LogJoint) -> None:
         layout = joint.layout
+        if joint.is_swept and self.contrast != "adaptive":
+            raise UnsupportedModelError(
+                f"The {self.contrast} contrast simulates the whole model, and this one runs in "
+                "minibatches. Use contrast='adaptive'."
+            )
         if self.contrast == "adaptive" or (self.contrast == "prior" and layout.lacks_likelihood):
             return super().check_model(joint)
         earlier = layout.order[: layout.order.index(next(reversed(layout.latents)))]

@@ -9,6 +9,7 @@ import torch
 
 from ..checks import require_count
 from ..families.semi_implicit import SemiImplicitFamily
+from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.implicit import AutoSemiImplicit
 from ..guides.posterior import Posterior
 from ..joint.program import Model, Program
@@ -72,6 +73,8 @@ class SemiImplicitELBO(Loss):
             require_count("num_mixing_samples", num_mixing_samples)
         program = Program(model, args, model_kwargs or {})
         posterior = self.posterior_of(program, guide)
+        if isinstance(posterior, AmortizedPosterior):
+            raise TypeError("bounds is for a whole posterior. Use this guide's log_likelihood.")
         target, ratios = self.target_of(program, posterior), []
         # Fresh mixing samples for every thousand draws, so that their shared error averages out.
         for start in range(0, num_draws, 1000):

@@ -11,10 +11,12 @@ from pyro.infer import ELBO
 from torch import Tensor
 
 from ..analysis.assessment import Assessment
+from ..errors import UnsupportedModelError
 from ..families.family import Family, LogDensity
 from ..guides.flows import AutoFlow
 from ..guides.posterior import Posterior, Target
 from ..guides.written import WrittenPosterior
+from ..joint.batches import Feed
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model
 from ..objectives.base import Estimate, Objective
@@ -37,6 +39,11 @@ class StockLoss(Loss):
         return max(8, self.elbo.num_particles)  # Here it only sets the step size.
 
     def build_objective(self, posterior: Posterior) -> Objective:
+        if isinstance(getattr(posterior.joint, "rows", None), Feed):
+            raise UnsupportedModelError(
+                f"{type(self.elbo).__name__} needs all rows at once, and these batches are too "
+                "large or uneven to join. Use one of this package's guides and losses."
+            )
         return _PyroGradient(self, posterior)
 
     def judge(self, target: Target, untrained: bool = False) -> Assessment:

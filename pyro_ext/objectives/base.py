@@ -25,6 +25,9 @@ class Objective(nn.Module):
 
     obstacle: str | None = None
     """Why it cannot be traced after all, if so."""
+    is_reviewed = False
+    needs_centring = False
+    """Whether its gradient is noisier if the target's level differs from one draw to the next."""
 
     def state(self) -> list[Tensor]:
         return []

@@ -63,6 +63,7 @@ class Contrast(Objective):
     differs from the base's. It starts at zero, which is right for an untrained family.
     """
 
+    is_reviewed = True
     lag: float
     """The critic lags while a burst of extra steps cuts its loss on fresh draws by more."""
 
@@ -94,7 +95,8 @@ class Contrast(Objective):
         core = family.core(noise[0])
         with torch.no_grad():
             base, x = family.base, standardise(core)
-            log_prob, score = self.log_prob_and_score(base, self.critic.frozen(state), x)
+            network = _seeing_context(self.critic.frozen(state), family)
+            log_prob, score = self.log_prob_and_score(base, network, x)
             # Far past its lessons the critic leaves the base's score, which would push a draw out
             # faster than a heavy-tailed target pulls it back.
             frontier = base.log_prob(family.untrained(noise[1])).min() - MARGIN
@@ -113,7 +115,7 @@ class Contrast(Objective):
                 return
 
     def _lesson_noise(self, family: Family, batches: int) -> tuple[Tensor, Tensor]:
-        count = batches * self.batch_size
+        count = batches * family.whole_turns(self.batch_size)
         return family.noise(count), family.base.normal(count, family.dim)
 
     @torch.no_grad()
@@ -122,7 +124,14 @@ class Contrast(Objective):
     ) -> tuple[Standardiser, list[Task]]:
         draws, reference = family.core(noise), family.untrained(noise)
         standardise = Standardiser.matching(draws, reference)
-        batches = (rows.split(self.batch_size) for rows in (standardise(draws), reference, jitter))
-        return standardise, [
-            partial(self.critic_loss, family.base, *batch) for batch in zip(*batches, strict=True)
-        ]
+        size = family.whole_turns(self.batch_size)
+        batches = (rows.split(size) for rows in (standardise(draws), reference, jitter))
+
+        def task(batch: tuple[Tensor, Tensor, Tensor], network: Network) -> Tensor:
+            return self.critic_loss(family.base, *batch, _seeing_context(network, family))
+
+        return standardise, [partial(task, batch) for batch in zip(*batches, strict=True)]
+
+
+def _seeing_context(network: Network, family: Family) -> Network:
+    return lambda x: network(family.with_context(x))

@@ -22,6 +22,7 @@ class ContrastiveDivergence(Objective):
     With ``learns_model``, the parameters of the target ascend ``log p(x_t)``.
     """
 
+    needs_centring = True
     baseline: Tensor
 
     def __init__(self, hmc: HMC, iterations: int, learns_model: bool) -> None:

@@ -1,0 +1,114 @@
+"""Training an encoder in rounds, each twice as long as the last, until the rows gain no more."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from tqdm.auto import tqdm
+
+from ..analysis.assessment import Assessment
+from ..analysis.rows import weigh_amortized
+from ..guides.amortized_posterior import AmortizedPosterior
+from ..joint.planning import FEW_PARAMETERS
+from ..losses.base import Loss
+from ..objectives.base import assign
+from .networks import NetworkStep, rates_for
+from .step import Compile
+
+ROUNDS = (400, 800, 1600, 3200, 6400, 12_800)
+# A model's own networks only fit the noise of its rows after so many passes over them.
+MOST_PASSES = 200
+COOLING = 0.8
+# In nats a row.
+SETTLED_GAIN, SETTLED_SHARE, SETBACK = 0.003, 0.001, 0.1
+
+
+class AmortizedTraining:
+    """Leaves a posterior that ``loss`` is bound to in its last state, unless that is a setback."""
+
+    def __init__(
+        self, posterior: AmortizedPosterior, loss: Loss, compile: Compile, bar: tqdm
+    ) -> None:
+        self.posterior, self.loss, self.compile, self.bar = posterior, loss, compile, bar
+        joint, objective, leaves = posterior.joint, loss.objective, posterior.leaves()
+        self.target, particles = posterior.target(joint), loss.particles_for_rows(joint)
+        rates = rates_for(leaves, posterior)
+        for leaf in posterior.family.leaves():
+            if not any(leaf is other for other in posterior.family.head.parameters()):
+                rates[id(leaf)] *= loss.pace
+        self.step = NetworkStep(
+            lambda batch: self.target.on(batch).estimate(objective, particles),
+            leaves,
+            self.target.state(objective),
+            rates,
+            self.target.batches,
+            joint.loop_reason if particles > 1 else None,
+        )
+        self.losses: list[float] = []
+        self.peak, self.rows = 1.0, joint.rows.count * joint.rows.weight
+        self.parameters_settled = not posterior.moves_target
+        self.best = weigh_amortized(posterior)
+        self.kept = [*leaves, *self.step.state]
+        self.saved = [tensor.detach().clone() for tensor in self.kept]
+
+    def until_good(self) -> str:
+        """Returns what ended training, for the case that the posterior is not good by then."""
+        posterior, idle_rounds, rows = self.posterior, 0, self.posterior.joint.rows
+        has_networks = sum(map(torch.numel, posterior.joint.layout.leaves)) > FEW_PARAMETERS
+        for steps in ROUNDS:
+            before = self.best
+            self.round(max(steps, 2 * int(posterior.kl_annealing - posterior.steps)))
+            if self.best.is_good and self.parameters_settled:
+                break
+            is_idle = self.parameters_settled and self.best.kl > 0.85 * before.kl
+            idle_rounds = idle_rounds + 1 if is_idle else 0
+            if idle_rounds == 2 or self.trouble():
+                return "more training no longer helped"
+            passes = (len(self.losses) + 2 * steps) * rows.batch_size / rows.count
+            if has_networks and passes > MOST_PASSES and steps > ROUNDS[1]:
+                return "more passes over these rows would overfit the model's networks"
+            self.peak *= COOLING
+        return "the limit on steps was reached"
+
+    def round(self, steps: int) -> None:
+        if steps:
+            self.step.descend(
+                steps,
+                self.compile,
+                self.bar,
+                self.losses,
+                self.peak,
+                lambda: self.target.review(self.loss.objective),
+            )
+            self.keep_the_better()
+
+    def keep_the_better(self) -> None:
+        outcome = weigh_amortized(self.posterior)
+        gain = self._merit(outcome) - self._merit(self.best)
+        if gain < -SETBACK * outcome.dim or math.isinf(outcome.kl):
+            assign(self.kept, self.saved)
+            self.step.adam.state.clear()
+            self.peak /= 3
+            return
+        evidence = [each.elbo / self.rows + each.kl for each in (self.best, outcome)]
+        tolerance = max(SETTLED_GAIN, SETTLED_SHARE * abs(evidence[1]))
+        self.parameters_settled = (
+            not self.posterior.moves_target or abs(evidence[1] - evidence[0]) < tolerance
+        )
+        self.best = outcome
+        assign(self.saved, self.kept)
+
+    def trouble(self) -> str | None:
+        if not self.losses or not all(map(math.isnan, self.losses[-20:])):
+            return None
+        with torch.no_grad():
+            points = self.posterior.points(next(self.posterior.draws(4)))[0]
+        site = self.posterior.joint.blame(points)
+        culprit = "the guide" if site is None else f"site '{site}'"
+        return f"the density or gradient of {culprit} is often not finite"
+
+    def _merit(self, assessment: Assessment) -> float:
+        """A row's ELBO; or its likelihood, if HMC follows the guide and closes the gap."""
+        gap = 0.0 if self.posterior.refine is None else assessment.kl
+        return assessment.elbo / self.rows + gap

@@ -1,0 +1,277 @@
+"""``AutoAmortized``: an encoder gives each row's local latents a posterior of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from pyro import poutine
+from torch import Tensor, nn
+
+from ..checks import require_count
+from ..errors import NoDensityError, UnsupportedModelError
+from ..families.base import Base
+from ..families.explicit import FlowFamily
+from ..families.family import Family
+from ..families.implicit import ImplicitFamily, Warp
+from ..families.semi_implicit import GaussianConditionals, SemiImplicitFamily
+from ..flows import (
+    ActNorm,
+    Coupling,
+    InvertibleLinear,
+    Layer,
+    Planar,
+    Radial,
+    Shift,
+    Spline,
+    coupling_mask,
+)
+from ..frame.search import Frame
+from ..frame.whitening import Whitening
+from ..joint.batches import Batch
+from ..joint.layout import InitFn
+from ..joint.log_joint import LogJoint, collect
+from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
+from ..joint.planning import can_integrate, fed_joint, local_joint, no_local_latent, on_other_rows
+from ..joint.program import Model, Program
+from ..joint.quadrature import MOST_LOCAL_DIM
+from ..joint.row_joint import RowJoint
+from .amortized_posterior import AmortizedPosterior
+from .base import FramedGuide
+from .encoder import DefaultEncoder, Inputs, RowEncoder, RowInputs
+from .flows import AutoFlow
+from .implicit import WARPS
+from .state import state_under
+
+# The layers that each family has by default.
+FAMILIES = {
+    "diagonal": 0,
+    "gaussian": 0,
+    "planar": 8,
+    "radial": 8,
+    "nice": 4,
+    "realnvp": 4,
+    "glow": 4,
+    "semi_implicit": 0,
+    "implicit": 2,
+}
+CONTEXT_DIM, LAYER_HIDDEN_DIM, EXTRA_NOISE = 32, 64, 2
+MOST_DENSE_DIM, MOST_DENSE_GLOBALS = 32, 200
+MOST_COLLAPSED_WORK, STANDARDISING_ROWS, FIRST_LOG_WIDTH = 2**26, 2048, -3.0
+
+
+class AutoAmortized(FramedGuide):
+    """An encoder reads each row, and conditions a family for that row's local latents.
+
+    Args:
+        model: A Pyro model with latents in a plate over its rows.
+        family: One of ``FAMILIES``. ``"gaussian"`` has a full covariance.
+        encoder: Your own module, which is trained in place. It maps the inputs to features with the
+            rows first, or to a location and a scale for the unconstrained latents.
+        inputs: A function of the model's arguments that gives the encoder's. By default they are
+            the tensors with the rows first, and the data observed in the plate.
+        hidden_dim: The units in each of the default encoder's two hidden layers.
+        num_layers: The family's invertible layers.
+        kl_annealing: The steps over which the weight of each row's KL rises to one.
+        init_loc_fn: Where the global latents start.
+    """
+
+    saved_options = ("family", "hidden_dim", "num_layers", "kl_annealing")
+    posterior: AmortizedPosterior  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        model: Model,
+        family: str = "realnvp",
+        *,
+        encoder: nn.Module | None = None,
+        inputs: Inputs | None = None,
+        hidden_dim: int = 200,
+        num_layers: int | None = None,
+        kl_annealing: int = 0,
+        init_loc_fn: InitFn | None = None,
+    ) -> None:
+        if not isinstance(family, str) or family not in FAMILIES:
+            raise ValueError(f"family must be one of {list(FAMILIES)}, not {family!r}.")
+        if encoder is not None and not isinstance(encoder, nn.Module):
+            raise TypeError(f"encoder must be a torch.nn.Module, not {encoder!r:.80}.")
+        if inputs is not None and not callable(inputs):
+            raise TypeError("inputs must be a function of the model's arguments.")
+        if num_layers is not None:
+            require_count("num_layers", num_layers, minimum=0)
+            if num_layers and family in ("diagonal", "gaussian"):
+                raise ValueError(f"num_layers must be 0 for the {family} family.")
+        require_count("hidden_dim", hidden_dim)
+        require_count("kl_annealing", kl_annealing, minimum=0)
+        super().__init__(model, init_loc_fn=init_loc_fn)
+        self.family, self.hidden_dim, self.num_layers = family, hidden_dim, num_layers
+        self.kl_annealing, self.inputs = kl_annealing, inputs
+        self.own_encoder = (encoder,)  # In a tuple, so that only the posterior holds it.
+        self.shared_guide: tuple[AutoFlow, ...] = ()
+
+    @torch.no_grad()
+    def infer(self, n: int, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """``n`` draws of each site for new rows, with no refitting. Takes the model's arguments."""
+        require_count("n", n)
+        posterior = self.posterior
+        joint = on_other_rows(posterior.joint, Program(self.model, args, kwargs))
+        return collect((posterior.sites(x, None, joint) for x in posterior.draws(n)), n)
+
+    def log_likelihood(self, *args: Any, num_draws: int = 1000, **kwargs: Any) -> Tensor:
+        """For each of the rows in the model's arguments, a lower bound on its log-likelihood."""
+        require_count("num_draws", num_draws)
+        joint = on_other_rows(self.posterior.joint, Program(self.model, args, kwargs))
+        return self.posterior.log_likelihood(joint, num_draws)
+
+    def is_rebuildable(self) -> bool:
+        return self.own_encoder == (None,) and self.inputs is None
+
+    def grow(self) -> bool:
+        return False
+
+    def joint_for(
+        self,
+        program: Program,
+        batches: Iterable[Any] | None = None,
+        state: Mapping[str, Tensor] | None = None,
+        in_fit: bool = False,
+    ) -> RowJoint:
+        if batches is None:
+            return local_joint(program, self.init_loc_fn, slices=in_fit)
+        return fed_joint(program, batches, self.init_loc_fn)
+
+    def set_up(self, joint: LogJoint, learn_parameters: bool = False) -> Frame:
+        """Under ``fit``, the globals of a cheap model get a frame with the rows integrated out."""
+        joint = self._checked(joint)
+        is_collapsed = learn_parameters and _can_collapse(joint)
+        shared = self._new_shared_guide(is_collapsed)
+        if is_collapsed:
+            frame = shared.set_up(joint, learn_parameters)
+        else:
+            scale = joint.layout.flatten(lambda latent: latent.spread).clamp(max=10)
+            whitening = Whitening.diagonal(joint.layout.flatten(lambda x: x.initial), scale)
+            frame = Frame(None, whitening, Base(scale), 0)
+            shared.adopt(joint, frame)
+        self._assemble(shared, is_collapsed)
+        self._calibrate()
+        return frame
+
+    def rebuild(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
+        shared = self._new_shared_guide(bool(state["is_collapsed"]))
+        shared.rebuild(self._checked(joint), state_under(state, "shared."))
+        self._assemble(shared, bool(state["is_collapsed"]))
+
+    def build_family(self, base: Base) -> Family:
+        dim = len(base.origin)
+        count = FAMILIES[self.family] if self.num_layers is None else self.num_layers
+        head = [layer for index in range(count) for layer in self._layers(dim, index)]
+        family: Family = FlowFamily(base, head)
+        if self.family == "semi_implicit":
+            family = GaussianConditionals(base, LAYER_HIDDEN_DIM, head, CONTEXT_DIM)
+        elif self.family == "implicit":
+            warps = [Warp(dim, EXTRA_NOISE + CONTEXT_DIM, LAYER_HIDDEN_DIM) for _ in range(WARPS)]
+            family = ImplicitFamily(base, EXTRA_NOISE, warps, head)
+        family.context_dim = CONTEXT_DIM if head or not isinstance(family, FlowFamily) else 0
+        return family
+
+    def sample_points(self, posterior: Any) -> tuple[Tensor, Tensor | float]:
+        if not isinstance(posterior.family, FlowFamily) and poutine.get_mask() is not False:
+            is_mixture = isinstance(posterior.family, SemiImplicitFamily)
+            raise NoDensityError(SEMI_IMPLICIT_ADVICE if is_mixture else IMPLICIT_ADVICE)
+        points, log_det = self.shared_guide[0].sample_points(posterior.shared)
+        if posterior.joint.row_layout.has_globals:
+            return points, log_det
+        return points, self.shared_guide[0].get_posterior().log_prob(points)
+
+    def sample_locals(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
+        posterior = self.posterior
+        x = posterior.shared.whitening.inverse(points)
+        with posterior.encoder.evaluating(poutine.get_mask() is False):
+            local, log_prob = posterior.row_draws(batch, x)
+        return local, local.new_zeros(local.shape[:2]) if log_prob is None else log_prob
+
+    def _layers(self, dim: int, index: int) -> list[Layer]:
+        if self.family in ("planar", "radial"):
+            return [(Planar if self.family == "planar" else Radial)(dim, CONTEXT_DIM)]
+        # With nothing to condition on, a single coordinate gets its shape from a spline.
+        monotone = Spline(8) if dim == 1 else Shift() if self.family == "nice" else None
+        coupling = Coupling(coupling_mask(dim, index), monotone, LAYER_HIDDEN_DIM, CONTEXT_DIM)
+        return (
+            [ActNorm(dim), InvertibleLinear(dim), coupling] if self.family == "glow" else [coupling]
+        )
+
+    def _checked(self, joint: LogJoint) -> RowJoint:
+        if not isinstance(joint, RowJoint):
+            raise UnsupportedModelError(
+                "AutoAmortized must see the whole model. It fits the global latents too, so it "
+                "needs no AutoGuideList or poutine.block."
+            )
+        dim = joint.row_layout.dim
+        if not dim:
+            raise no_local_latent()
+        if self.family == "gaussian" and dim > MOST_DENSE_DIM:
+            raise ValueError(
+                f"family='gaussian' handles up to {MOST_DENSE_DIM} latent numbers a row, and this "
+                f"model has {dim}. Use 'diagonal', or a flow such as 'glow'."
+            )
+        for name in joint.layout.discrete if self.kl_annealing else ():
+            raise ValueError(f"kl_annealing needs a KL, which summing out site '{name}' hides.")
+        return joint
+
+    def _new_shared_guide(self, is_collapsed: bool) -> AutoFlow:
+        return AutoFlow(self.model, layers=None if is_collapsed else _narrow_gaussian)
+
+    def _assemble(self, shared: AutoFlow, is_collapsed: bool) -> None:
+        joint, (network,) = shared.posterior.joint, self.own_encoder
+        assert isinstance(joint, RowJoint)
+        like = torch.zeros_like(joint.row_layout.typical("initial"))
+        family, inputs = (
+            self.build_family(Base(like)),
+            RowInputs(joint, self.inputs, network is not None),
+        )
+        if network is None:
+            examples = inputs(joint, joint.rows.some(STANDARDISING_ROWS))
+            network = DefaultEncoder(examples, self.hidden_dim, like)
+        globals_ = joint.layout.dim if joint.row_layout.has_globals else 0
+        encoder = RowEncoder(
+            network,
+            inputs(joint, joint.example),
+            like,
+            self.family != "diagonal" and 1 < len(like) <= MOST_DENSE_DIM,
+            family.context_dim,
+            globals_ if globals_ <= MOST_DENSE_GLOBALS else 0,
+        )
+        self.shared_guide = (shared,)
+        self.install(
+            AmortizedPosterior(
+                shared.posterior, family, encoder, inputs, is_collapsed, self.kl_annealing
+            )
+        )
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        """Put the encoder's outputs in the units of a few rows' posteriors."""
+        posterior = self.posterior
+        joint, encoder = posterior.joint, posterior.encoder
+        locs = joint.row_layout.typical("initial")[None]
+        widths = joint.row_layout.typical("spread")[None]
+        if joint.row_layout.dim <= MOST_LOCAL_DIM and not joint.is_random:
+            found = joint.gaussians(joint.example, posterior.shared.whitening.loc[None])
+            locs, widths = found.loc[0], found.scale[0].norm(dim=-1)
+        width, centre = widths.median(0).values, locs.median(0).values
+        encoder.centre.copy_(centre)
+        encoder.spread.copy_(torch.hypot(1.5 * (locs - centre).abs().median(0).values, width))
+        encoder.log_width.copy_(width.log())
+
+
+def _narrow_gaussian(dim: int) -> list[Layer]:
+    scaling = ActNorm(dim)
+    nn.init.constant_(scaling.shape[dim:], FIRST_LOG_WIDTH)
+    return [InvertibleLinear(dim), scaling] if dim <= MOST_DENSE_GLOBALS else [scaling]
+
+
+def _can_collapse(joint: RowJoint) -> bool:
+    rows = joint.row_layout
+    work = joint.rows.count * rows.row_elements * 8 * rows.dim
+    return rows.has_globals and can_integrate(joint) and work <= MOST_COLLAPSED_WORK

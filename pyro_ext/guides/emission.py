@@ -1,0 +1,53 @@
+"""A guide's draws, as the sample sites that Pyro expects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..joint.batches import Batch
+from ..joint.cuts import batch_in
+from ..joint.layout import Layout
+from ..joint.program import Program
+from ..joint.row_joint import RowJoint
+from ..joint.survey import Survey
+
+
+def emit_sites(
+    values: Mapping[str, Tensor],
+    layout: Layout,
+    particles: torch.Size,
+    plates: dict[str, Any],
+    rows: str | None = None,
+) -> dict[str, Tensor]:
+    """``values`` have a first dimension for the particles, and only a batch of plate ``rows``."""
+    emitted = {}
+    for name, value in values.items():
+        own_plates, event_dim = layout.placings[name]
+        shape = torch.broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
+        with ExitStack() as stack:
+            for plate in own_plates:
+                if plate.name not in plates:
+                    size = layout.batch_sizes.get(plate.name)
+                    plates[plate.name] = pyro.plate(plate.name, plate.size, size, dim=plate.dim)
+                if plate.name != rows:
+                    stack.enter_context(plates[plate.name])
+            value = pyro.subsample(value.reshape(shape), event_dim=event_dim)
+            if any(plate.name == rows for plate in own_plates):
+                stack.enter_context(plates[rows])  # type: ignore[index]
+            emitted[name] = pyro.sample(name, dist.Delta(value, event_dim=event_dim))
+    return emitted
+
+
+def open_rows(joint: RowJoint, program: Program) -> tuple[Batch, dict[str, Any]]:
+    """The rows of this call, and the plate that makes the model take the same ones."""
+    name, is_indexed = joint.row_layout.plate, joint.rows.cut.is_indexed
+    size, batch_size, indices = Survey(program, until=name).plates[name]
+    plate = pyro.plate(name, size, batch_size, indices, dim=joint.row_layout.plate_dim)
+    return batch_in(joint.rows, program, plate.indices if is_indexed else None), {name: plate}

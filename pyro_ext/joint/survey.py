@@ -1,0 +1,114 @@
+"""A quick look at a model's plates, on no more rows than it asks for."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .densities import Message
+from .program import Finished, Program, Visitor, forked
+from .supports import bijection_onto, elementary_support
+
+Kind = Literal["continuous", "discrete", "observed", "deterministic"]
+# What a model raises when it is run on rows that it was not written for.
+MISFITS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
+
+
+class Plate(NamedTuple):
+    """The arguments of a ``pyro.plate``."""
+
+    size: int | None
+    batch_size: int | None
+    indices: Tensor | None
+
+    @property
+    def subsamples(self) -> bool:
+        return (
+            self.indices is None
+            and self.size is not None
+            and 0 < (self.batch_size or 0) < self.size
+        )
+
+
+class Site(NamedTuple):
+    kind: Kind
+    dims: dict[str, int]
+    """Of its vectorised plates."""
+    batch_shape: torch.Size
+    elements: int
+    own_scale: float
+    """Without its plates' factors."""
+
+
+class Survey(Visitor):
+    """With ``until``, the run ends at the first site of that plate."""
+
+    def __init__(self, program: Program, until: str | None = None) -> None:
+        super().__init__({})
+        self.until = until
+        self.plates: dict[str, Plate] = {}
+        self.sites: dict[str, Site] = {}
+        with torch.no_grad(), forked():
+            program.run(self)
+
+    def within(self, plate: str, *kinds: Kind) -> dict[str, Site]:
+        return {
+            name: site
+            for name, site in self.sites.items()
+            if plate in site.dims and site.kind in (kinds or ("continuous", "discrete", "observed"))
+        }
+
+    def length(self, plate: str) -> int:
+        """The rows that a plate ran on. It need not have been given a size."""
+        return max(
+            (site.batch_shape[site.dims[plate]] for site in self.within(plate).values()), default=0
+        )
+
+    def size(self, plate: str) -> int:
+        return self.plates[plate].size or self.length(plate)
+
+    def choose_rows(
+        self, name: str, size: int | None, batch_size: int | None, indices: Tensor | None
+    ) -> tuple[int | None, Tensor | None]:
+        plate = self.plates[name] = Plate(size, batch_size, indices)
+        if plate.subsamples and name not in self.program.rows:
+            return None, torch.arange(batch_size or 0, device=self.program.like().device)
+        return super().choose_rows(name, size, batch_size, indices)
+
+    def latent(self, site: Message) -> Tensor:
+        fn = site["fn"]
+        if elementary_support(fn).is_discrete:
+            return self._note(site, "discrete", fn.sample())
+        transform = bijection_onto(fn)
+        try:
+            like = fn.sample()
+        except NotImplementedError:
+            like = self.program.like()
+        zeros = like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape))
+        return self._note(site, "continuous", transform(zeros))
+
+    def observed(self, site: Message) -> None:
+        self._note(site, "observed", site["value"])
+
+    def deterministic(self, site: Message) -> None:
+        self._note(site, "deterministic", site["value"])
+
+    def _note(self, site: Message, kind: Kind, value: Tensor) -> Tensor:
+        fn, frames, scale = site["fn"], site["cond_indep_stack"], site["scale"]
+        scale = float(scale.mean()) if isinstance(scale, Tensor) else scale
+        for frame in frames:
+            scale *= frame.size / frame.full_size
+        dims = {frame.name: frame.dim for frame in frames if frame.vectorized}
+        shape = torch.as_tensor(value).shape
+        batch_shape = torch.broadcast_shapes(
+            fn.batch_shape,
+            shape[: max(0, len(shape) - len(fn.event_shape))],
+            (1,) * -min(dims.values(), default=0),
+        )
+        elements = batch_shape.numel() * fn.event_shape.numel()
+        self.sites[site["name"]] = Site(kind, dims, batch_shape, elements, scale)
+        if self.until in dims and kind != "deterministic":
+            raise Finished
+        return value
