@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from . import densities, evidence, implicit, memory, posteriors, step
+from . import densities, evidence, gsn, implicit, memory, posteriors, step, transcoder
 
 BENCHMARKS = {
     "posteriors": posteriors,
@@ -13,6 +13,8 @@ BENCHMARKS = {
     "step": step,
     "evidence": evidence,
     "memory": memory,
+    "transcoder": transcoder,
+    "gsn": gsn,
 }
 
 

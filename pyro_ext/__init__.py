@@ -11,6 +11,7 @@ from .joint.marks import implicit_sample, mixing_noise
 from .losses.explicit import PathGradientELBO, VariationalContrastiveDivergence
 from .losses.implicit import DenoisingELBO, DensityRatioELBO
 from .losses.semi_implicit import SemiImplicitELBO, UnbiasedImplicitELBO
+from .models import VariationalGSN, VariationalTranscoder
 
 __all__ = [
     "AutoFlow",
@@ -29,6 +30,8 @@ __all__ = [
     "UnbiasedImplicitELBO",
     "UnsupportedModelError",
     "VariationalContrastiveDivergence",
+    "VariationalGSN",
+    "VariationalTranscoder",
     "fit",
     "flows",
     "implicit_sample",

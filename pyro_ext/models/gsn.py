@@ -1,0 +1,215 @@
+"""The variational generative stochastic network of Bachman and Precup (2015)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Independent
+
+from ..checks import require_count
+from ..fitting.networks import BATCH_SIZE
+from ..fitting.step import Compile
+from ..objectives.base import Estimate
+from ..objectives.critic import Critic, classification_loss
+from .free_energy import estimate_free_energy
+from .rows import is_dirac, require_rows, require_shape
+from .training import in_mode, require_number, train
+from .transcoder import VariationalTranscoder
+
+
+class Unrolled(NamedTuple):
+    """Each field has the chain's steps along its first dimension, and then the rows."""
+
+    states: Tensor
+    reconstruction: Tensor
+    kl: Tensor
+    shaping: Tensor
+    """``(h + h^2) / 2``, where ``h = max(0, -log_ratio(state))``."""
+
+
+class VariationalGSN(nn.Module):
+    """A VAE run as a Markov chain: draw ``z`` given the state, and move to the decoder's mean.
+
+    A classifier learns to tell the data from the chain's states, and training pushes the chain out
+    of the places that it visits more often than the data do.
+
+    Args:
+        transcoder: The VAE, best trained beforehand. It is shared, not copied. Its encoder needs
+            ``rsample`` and its decoder needs ``mean``.
+        data_dim: How many numbers one row of the data holds.
+        hidden_dim: The width of the classifier's two layers.
+    """
+
+    centre: Tensor
+    variance: Tensor
+
+    def __init__(
+        self, transcoder: VariationalTranscoder, data_dim: int, hidden_dim: int = 128
+    ) -> None:
+        super().__init__()
+        if not isinstance(transcoder, VariationalTranscoder):
+            raise TypeError(
+                f"transcoder must be a VariationalTranscoder, not {type(transcoder).__name__}."
+            )
+        require_count("data_dim", data_dim)
+        require_count("hidden_dim", hidden_dim)
+        like = next(transcoder.parameters(), torch.zeros(()))
+        self.transcoder = transcoder
+        self.classifier = Critic(data_dim, 1, hidden_dim, like.device)
+        # The classifier's input is standardised, so that the data's units do not matter to it.
+        self.register_buffer("centre", like.new_zeros(data_dim))
+        self.register_buffer("variance", like.new_ones(()))
+
+    def log_ratio(self, x: Tensor) -> Tensor:
+        """The classifier's estimate of ``log p_data(x) - log p_chain(x)``, for each row."""
+        self._require_data("x", x)
+        return self.classifier.frozen()(self._standardised(x)).squeeze(-1)
+
+    def unroll(self, x: Tensor, chain_length: int = 6, *, walkback: bool = True) -> Unrolled:
+        """The states that follow ``x`` and the terms of the loss, with gradients through all steps.
+
+        With ``walkback`` every step reconstructs ``x``. Without, it reconstructs its own input.
+        """
+        self._require_data("x", x)
+        require_count("chain_length", chain_length)
+        steps, state = [], x
+        for _ in range(chain_length):
+            # A target that could move would be drawn to whatever is easiest to reconstruct.
+            steps.append(self._step(state, x if walkback else state.detach()))
+            state = steps[-1][0]
+        states, reconstruction, kl = map(torch.stack, zip(*steps, strict=True))
+        excess = (-self.log_ratio(states.flatten(0, 1))).relu().view_as(kl)
+        return Unrolled(states, reconstruction, kl, (excess + excess * excess) / 2)
+
+    @torch.no_grad()
+    def sample_chain(self, start: Tensor, num_steps: int, *, thin: int = 1) -> Tensor:
+        """One chain from each row of ``start``: its states after ``thin``, ``2 * thin``, ... steps.
+
+        The shape is ``(num_steps // thin, *start.shape)``.
+        """
+        self._require_data("start", start)
+        require_count("thin", thin)
+        require_count("num_steps", num_steps, minimum=thin)
+        kept, state = [], start
+        with in_mode(self, training=False):
+            for _ in range(num_steps // thin):
+                for _ in range(thin):
+                    z = self.transcoder.encode(state).sample()
+                    state = _next_state(self.transcoder.decode(z), state)
+                kept.append(state)
+        return torch.stack(kept)
+
+    def fit(
+        self,
+        x: Tensor | None = None,
+        *,
+        batches: Iterable[Any] | None = None,
+        num_steps: int = 2000,
+        batch_size: int = BATCH_SIZE,
+        chain_length: int = 6,
+        walkback: bool = True,
+        kl_weight: float = 1.0,
+        shaping_weight: float = 25.0,
+        seed: int | None = None,
+        progress: bool = True,
+        compile: Compile = "auto",
+    ) -> list[float]:
+        """Train the chain and the classifier together, one step of each in turn.
+
+        Returns each step's objective, a mean over rows and the chain's steps, which is no bound.
+        The arguments that are not listed are those of ``VariationalTranscoder.fit``.
+
+        Args:
+            x: The data, from which the chains start.
+            chain_length: How many steps are unrolled.
+            walkback: As for ``unroll``.
+            kl_weight: Multiplies the KL term. A larger one makes the chain move faster.
+            shaping_weight: Multiplies the shaping term. At 0 the classifier learns but has no say.
+        """
+        require_count("num_steps", num_steps, minimum=0)
+        require_number("kl_weight", kl_weight)
+        require_number("shaping_weight", shaping_weight)
+        if x is not None:
+            self._require_data("x", x)
+
+        def loss(x: Tensor) -> Estimate:
+            chain = self.unroll(x, chain_length, walkback=walkback)
+            total = chain.reconstruction + kl_weight * chain.kl
+            if shaping_weight:
+                total = total + shaping_weight * chain.shaping
+            return Estimate(total.mean(), self._classifier_after(x, chain.states.detach()))
+
+        return train(
+            loss,
+            self.transcoder,
+            [] if x is None else [x],
+            batches,
+            state=[self.centre, self.variance, *self.classifier.state()],
+            num_steps=num_steps,
+            batch_size=batch_size,
+            seed=seed,
+            progress=progress,
+            compile=compile,
+        )
+
+    def _step(self, state: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next state, and the two terms of the free energy at the draw that led to it."""
+        posterior = self.transcoder.encode(state)
+        if is_dirac(posterior) or not posterior.has_rsample:
+            raise ValueError(
+                "The encoder of a GSN must return a random distribution with rsample, as gradients "
+                f"pass along the chain, not {type(posterior.base_dist).__name__}."
+            )
+        following = []
+
+        def log_likelihood(z: Tensor) -> Tensor:
+            likelihood = self.transcoder.decode(z)
+            following.append(_next_state(likelihood, state))
+            return likelihood.log_prob(target)
+
+        prior = self.transcoder.prior_for(posterior)
+        terms = estimate_free_energy(posterior, prior, log_likelihood, num_samples=1)
+        return following[0], terms.reconstruction, terms.kl
+
+    def _classifier_after(self, x: Tensor, states: Tensor) -> list[Tensor]:
+        """The running moments of the data, and the classifier's state after one more step."""
+        rows = torch.arange(len(x), device=x.device)
+        # One state of each chain, from a random step, makes the two classes the same size.
+        visited = states[torch.randint_like(rows, len(states)), rows]
+        flat, share = x.reshape(len(x), -1), 1 / (self.classifier.steps.to(x) + 1)
+        centre = self.centre.lerp(flat.mean(0), share)
+        variance = self.variance.lerp((flat - centre).square().mean(), share)
+        ones, zeros = (_standardise(part, centre, variance) for part in (x, visited))
+        state = self.classifier.step(
+            self.classifier.state(), lambda network: classification_loss(network, ones, zeros)
+        )
+        return [centre, variance, *state]
+
+    def _standardised(self, x: Tensor) -> Tensor:
+        return _standardise(x, self.centre, self.variance)
+
+    def _require_data(self, name: str, x: Tensor) -> None:
+        require_rows(name, x)
+        if not x.is_floating_point() or x.numel() != len(x) * len(self.centre):
+            raise ValueError(
+                f"Each row of {name} must hold data_dim={len(self.centre)} floating-point numbers, "
+                f"but it has shape {tuple(x.shape)} and type {x.dtype}."
+            )
+
+
+def _standardise(x: Tensor, centre: Tensor, variance: Tensor) -> Tensor:
+    return (x.reshape(len(x), -1) - centre) * torch.where(variance > 0, variance, 1.0).rsqrt()
+
+
+def _next_state(likelihood: Independent, state: Tensor) -> Tensor:
+    require_shape(likelihood, state)
+    try:
+        return likelihood.mean
+    except NotImplementedError:
+        raise ValueError(
+            "The decoder of a GSN must return a distribution with a mean, not "
+            f"{type(likelihood.base_dist).__name__}."
+        ) from None

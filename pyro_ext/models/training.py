@@ -1,0 +1,74 @@
+"""What the models add to ``minimise``: checks before the first step, and none during training."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from ..fitting.networks import BATCH_SIZE, minimise
+from ..joint.program import seeded
+from ..objectives.base import Estimate
+
+
+def require_number(name: str, value: Any, most: float = math.inf) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most):
+        limits = "of at least 0" if most == math.inf else f"from 0 to {most}"
+        raise ValueError(f"{name} must be a finite number {limits}, not {value!r}.")
+
+
+@contextmanager
+def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+    """Set the mode of dropout and the like for a block, and put each part's back afterwards."""
+    modes = {part: part.training for part in module.modules()}
+    module.train(training)
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+def train(
+    loss: Callable[..., Estimate],
+    module: nn.Module,
+    data: Sequence[Tensor],
+    batches: Iterable[Any] | None,
+    **options: Any,
+) -> list[float]:
+    """Distributions check their arguments on one batch only, as a check cannot be traced."""
+    if not any(leaf.requires_grad for leaf in module.parameters()):
+        raise ValueError("encoder, decoder and prior have no parameter to train.")
+    first: list[Any] = []
+    with seeded(0), torch.no_grad(), in_mode(module, training=False):
+        if batches is None:
+            first = [[column[:BATCH_SIZE] for column in data]] if data else []
+        elif isinstance(batches, Iterable) and not isinstance(batches, Tensor | Mapping | str):
+            first = list(itertools.islice(batches, 1))
+            if isinstance(batches, Iterator):
+                batches = itertools.chain(first, batches)
+        for batch in first:
+            _try_on(loss, batch)
+    with pyro.validation_enabled(False), in_mode(module, training=True):
+        return minimise(loss, module, data, batches=batches, **options)
+
+
+def _try_on(loss: Callable[..., Estimate], batch: Any) -> None:
+    signature = inspect.signature(loss)
+    try:
+        if isinstance(batch, Mapping):
+            call = signature.bind(**batch)
+        else:
+            call = signature.bind(*batch if isinstance(batch, tuple | list) else [batch])
+    except TypeError as error:
+        names = " and ".join(signature.parameters)
+        raise ValueError(f"Each of batches must hold just {names}: {error}.") from None
+    loss(*call.args, **call.kwargs)

@@ -1,0 +1,209 @@
+"""The variational transcoder of Bachman and Precup (2015)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.params import param_with_module_name
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent
+
+from ..checks import require_count
+from ..fitting.networks import BATCH_SIZE
+from ..fitting.step import Compile
+from ..objectives.base import Estimate
+from .free_energy import FreeEnergy, estimate_free_energy
+from .rows import is_dirac, over_rows, prior_for, require_rows, require_shape, typical_value
+from .training import in_mode, require_number, train
+
+STORE_NAME = "transcoder"
+
+
+class VariationalTranscoder(nn.Module):
+    """An encoder ``q(z|y)``, a decoder ``p(x|z)`` and a prior. With ``y = x`` it is a VAE.
+
+    Rows run along the first dimension of ``y``, ``z`` and ``x``, and are independent.
+
+    Args:
+        encoder: Maps ``y`` to a distribution. A tensor or a ``Delta`` makes it a Dirac encoder.
+        decoder: Maps ``z`` to a distribution.
+        prior: A fixed distribution over one row's ``z``, or a module that returns one when called
+            with no argument, and is then learned. By default a standard normal.
+    """
+
+    def __init__(
+        self, encoder: nn.Module, decoder: nn.Module, prior: Distribution | nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        # A plain function would hide its weights from training and from the state dict.
+        for name, network in (("encoder", encoder), ("decoder", decoder)):
+            if not isinstance(network, nn.Module):
+                raise TypeError(f"{name} must be a torch.nn.Module, not {type(network).__name__}.")
+        if not isinstance(prior, Distribution | nn.Module | None):
+            raise TypeError(
+                f"prior must be a distribution or a torch.nn.Module, not {type(prior).__name__}."
+            )
+        self.encoder, self.decoder, self.prior = encoder, decoder, prior
+
+    def encode(self, y: Tensor) -> Independent:
+        """``q(z|y)``, whose batch shape is the number of rows."""
+        require_rows("y", y)
+        output = self.encoder(y)
+        if isinstance(output, dist.Delta):
+            output = output.v
+        return over_rows(
+            "encoder", dist.Delta(output) if isinstance(output, Tensor) else output, y.shape[:1]
+        )
+
+    def decode(self, z: Tensor) -> Independent:
+        """``p(x|z)``, whose batch shape is the number of rows."""
+        require_rows("z", z)
+        return over_rows("decoder", self.decoder(z), z.shape[:1])
+
+    def prior_for(self, posterior: Independent) -> Independent:
+        """The prior over one row of the latent that ``encode`` gave."""
+        prior = self.prior() if isinstance(self.prior, nn.Module) else self.prior
+        return prior_for(posterior, prior)
+
+    def model(self, y: Tensor, x: Tensor | None = None) -> Tensor:
+        """A Pyro model with the sites ``z`` and ``x`` in the plate ``rows``.
+
+        ``y`` gives only the number of rows and the latent's shape. Under a Dirac encoder the prior
+        is masked, so that an ELBO's loss is the reconstruction term, and no bound.
+        """
+        require_rows("y", y)
+        self._register()
+        with torch.no_grad(), in_mode(self.encoder, training=False):
+            example = self.encode(y[:1])
+        prior: Any = self.prior_for(example)
+        with pyro.plate("rows", len(y), dim=-1, device=y.device):
+            z = pyro.sample("z", prior.mask(False) if is_dirac(example) else prior)
+            rows = z.shape[: z.dim() - len(example.event_shape)]  # With any vectorised particles.
+            likelihood = over_rows("decoder", self.decoder(z), rows)
+            if x is not None:
+                require_rows("x", x)
+                require_shape(likelihood, x)
+            return pyro.sample("x", likelihood, obs=x)
+
+    def guide(self, y: Tensor, x: Tensor | None = None) -> Tensor:
+        """The Pyro guide for ``model``. It does not read ``x``."""
+        self._register()
+        posterior = self.encode(y)
+        with pyro.plate("rows", len(y), dim=-1, device=y.device):
+            return pyro.sample("z", posterior)
+
+    def free_energy(
+        self, y: Tensor, x: Tensor | None = None, *, num_samples: int | None = None
+    ) -> FreeEnergy:
+        """An unbiased estimate of each row's free energy and of its gradient.
+
+        Args:
+            y: The input.
+            x: The output, by default ``y``.
+            num_samples: Draws of ``z`` for each row. By default 1, or 4 if it has no ``rsample``.
+        """
+        if num_samples is not None:
+            require_count("num_samples", num_samples)
+        y, target = _paired(y, x)
+        posterior = self.encode(y)
+
+        def log_likelihood(z: Tensor) -> Tensor:
+            likelihood = self.decode(z)
+            require_shape(likelihood, target)
+            return likelihood.log_prob(target)
+
+        prior = self.prior_for(posterior)
+        return estimate_free_energy(posterior, prior, log_likelihood, num_samples)
+
+    @torch.no_grad()
+    def transcode(self, y: Tensor, *, num_samples: int | None = None) -> Tensor:
+        """The decoder's mode at the encoder's mode, with dropout and the like turned off.
+
+        A distribution with no mode gives its mean, and one with neither gives a draw. With
+        ``num_samples``, it returns that many draws of ``x`` along a new first dimension.
+        """
+        with in_mode(self, training=False):
+            posterior = self.encode(y)
+            if num_samples is None:
+                return typical_value(self.decode(typical_value(posterior)))
+            require_count("num_samples", num_samples)
+            return torch.stack(
+                [self.decode(posterior.sample()).sample() for _ in range(num_samples)]
+            )
+
+    def fit(
+        self,
+        y: Tensor | None = None,
+        x: Tensor | None = None,
+        *,
+        batches: Iterable[Any] | None = None,
+        num_steps: int = 2000,
+        batch_size: int = BATCH_SIZE,
+        kl_weight: float = 1.0,
+        anneal: float = 0.0,
+        num_samples: int | None = None,
+        seed: int | None = None,
+        progress: bool = True,
+        compile: Compile = "auto",
+    ) -> list[float]:
+        """Train on from the present weights. Returns each step's objective, as a mean over rows.
+
+        Args:
+            y: The inputs.
+            x: The outputs, by default ``y``.
+            batches: In place of both, a ``DataLoader`` or a list of ``(y, x)`` or of ``y``.
+            num_steps: Steps of Adam, over which its step size rises, holds and falls to zero.
+            batch_size: Rows of ``y`` and ``x`` in a step.
+            kl_weight: Multiplies the KL term. Below 1, the objective is no bound.
+            anneal: The share of the steps over which that weight rises from zero.
+            num_samples: As for ``free_energy``.
+            seed: Fixes the batches and the noise.
+            progress: Whether to show a bar.
+            compile: As for ``pyro_ext.fit``.
+        """
+        require_count("num_steps", num_steps, minimum=0)
+        require_number("kl_weight", kl_weight)
+        require_number("anneal", anneal, most=1)
+        data = [] if y is None and x is None else _paired(y, x)
+        step = torch.ones((), dtype=torch.float32)
+
+        def loss(y: Tensor, x: Tensor | None = None) -> Estimate:
+            weight = kl_weight * (step / max(anneal * num_steps, 1)).clamp(max=1)
+            terms = self.free_energy(y, x, num_samples=num_samples)
+            return Estimate(terms.objective(weight).mean(), [step + 1])
+
+        return train(
+            loss,
+            self,
+            data,
+            batches,
+            state=[step],
+            num_steps=num_steps,
+            batch_size=batch_size,
+            seed=seed,
+            progress=progress,
+            compile=compile,
+        )
+
+    def _register(self) -> None:
+        """Another transcoder's weights may hold these names, and ``SVI`` would train those."""
+        store = pyro.get_param_store()
+        for name, weights in self.named_parameters():
+            key = param_with_module_name(STORE_NAME, name)
+            if key in store and store[key] is not weights:
+                del store[key]
+        pyro.module(STORE_NAME, self)
+
+
+def _paired(y: Any, x: Tensor | None) -> list[Tensor]:
+    require_rows("y", y)
+    if x is None:
+        return [y, y]
+    require_rows("x", x)
+    if len(x) != len(y):
+        raise ValueError(f"y and x must have the same number of rows, not {len(y)} and {len(x)}.")
+    return [y, x]
