@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from . import densities, evidence, gsn, implicit, memory, posteriors, step, transcoder
+from . import amortized, densities, evidence, gsn, implicit, memory, posteriors, step, transcoder
 
 BENCHMARKS = {
     "posteriors": posteriors,
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "step": step,
     "evidence": evidence,
     "memory": memory,
+    "amortized": amortized,
     "transcoder": transcoder,
     "gsn": gsn,
 }

@@ -5,6 +5,7 @@ from .errors import UnsupportedModelError
 from .fitting.fit import fit
 from .fitting.load import load
 from .fitting.result import FitResult
+from .guides.amortized import AutoAmortized
 from .guides.flows import AutoFlow, AutoGlow, AutoNICE, AutoPlanarFlow, AutoRadialFlow, AutoRealNVP
 from .guides.implicit import AutoImplicit, AutoSemiImplicit
 from .joint.marks import implicit_sample, mixing_noise
@@ -14,6 +15,7 @@ from .losses.semi_implicit import SemiImplicitELBO, UnbiasedImplicitELBO
 from .models import VariationalGSN, VariationalTranscoder
 
 __all__ = [
+    "AutoAmortized",
     "AutoFlow",
     "AutoGlow",
     "AutoImplicit",

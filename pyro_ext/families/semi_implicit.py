@@ -102,15 +102,22 @@ class GaussianConditionals(SemiImplicitFamily):
         return _over_modes(terms + offsets)
 
     def log_conditionals(self, y: Tensor, mixing: Tensor) -> Tensor:
-        if self.context is not None:  # Each pair then has moments of its own.
-            pairs = y.repeat(len(mixing), 1), mixing.repeat_interleave(len(y), 0)
-            return self.log_conditional(*pairs).view(len(mixing), -1).mT
-        (y, offsets), (loc, log_scale) = self.base.standardise(y), self._moments(mixing)
+        if self.context is not None:
+            # The moments differ between the context's rows, which take the place of the modes.
+            rows = len(self.context)
+            y, offsets = y.unflatten(0, (-1, rows)).transpose(0, 1), y.new_zeros(())
+            loc, log_scale = (
+                part.view(len(mixing), rows, -1).transpose(0, 1)
+                for part in self._moments(mixing.repeat_interleave(rows, 0))
+            )
+        else:
+            (y, offsets), (loc, log_scale) = self.base.standardise(y), self._moments(mixing)
         precision = (-2 * log_scale).exp()
         constant = standard_log_prob(loc / log_scale.exp()) - log_scale.sum(-1) + offsets
         # As one product of matrices, so that no tensor has a value for each pair and coordinate.
         coefficients = torch.cat([-0.5 * precision, precision * loc, constant[..., None]], -1)
-        return _over_modes(torch.cat([y * y, y, torch.ones_like(y[..., :1])], -1) @ coefficients.mT)
+        terms = torch.cat([y * y, y, torch.ones_like(y[..., :1])], -1) @ coefficients.mT
+        return _over_modes(terms) if self.context is None else terms.transpose(0, 1).flatten(0, 1)
 
     def _moments(self, mixing: Tensor) -> tuple[Tensor, Tensor]:
         """The location and log scale, each ``(modes, n, dim)``."""

@@ -88,7 +88,7 @@ class AmortizedTraining:
         gain = self._merit(outcome) - self._merit(self.best)
         if gain < -SETBACK * outcome.dim or math.isinf(outcome.kl):
             assign(self.kept, self.saved)
-            self.step.adam.state.clear()
+            self.step.restart()
             self.peak /= 3
             return
         evidence = [each.elbo / self.rows + each.kl for each in (self.best, outcome)]

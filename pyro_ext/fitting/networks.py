@@ -22,6 +22,8 @@ from .step import Compile, Replay, check_schedule
 # Adam moves every weight by about its step size, so a unit's input moves by that times its fan-in.
 PEAK_RATE, FASTEST_RATE, CONDITIONER_RATE = 0.04, 0.01, 0.02
 WARM_UP = 100
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+ADAM |= {"amsgrad": False, "maximize": False}
 
 
 def rates_for(leaves: Iterable[Tensor], *modules: nn.Module) -> dict[int, float]:
@@ -53,13 +55,16 @@ class NetworkStep(Replay):
     ) -> None:
         super().__init__(batches, obstacle)
         self.estimate, self.leaves, self.state = estimate, list(leaves), list(state)
-        groups = defaultdict(list)
-        for leaf in leaves:
-            groups[rates[id(leaf)]].append(leaf)
-        self.adam = torch.optim.Adam(
-            [{"params": group, "peak": rate} for rate, group in groups.items()], fused=True
-        )
-        self.usual_norm = math.inf
+        self.groups: dict[tuple[float, torch.dtype], list[int]] = defaultdict(list)
+        for position, leaf in enumerate(leaves):
+            self.groups[rates[id(leaf)], leaf.dtype].append(position)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the optimiser's history."""
+        self.means, self.squares = ([torch.zeros_like(x) for x in self.leaves] for _ in range(2))
+        self.count = torch.zeros((), dtype=torch.float32, device=self.leaves[0].device)
+        self.usual_norm = 0.0
 
     def __call__(self, share: float) -> float:
         """A step of ``share`` of the peak size. Returns its loss, or NaN if it was skipped."""
@@ -70,17 +75,21 @@ class NetworkStep(Replay):
         value, size = float(loss), float(norm)
         if not math.isfinite(value + size):
             return math.nan
-        limited = min(size, LARGEST_SURPRISE * self.usual_norm)
-        self.usual_norm = (
-            0.9 * self.usual_norm + 0.1 * limited if 0 < self.usual_norm < math.inf else size
-        ) or math.inf
+        limited = min(size, LARGEST_SURPRISE * (self.usual_norm or size))
+        self.usual_norm = 0.9 * (self.usual_norm or size) + 0.1 * limited
         slopes, state = rest[: len(self.leaves)], rest[len(self.leaves) :]
-        for leaf, slope in zip(self.leaves, slopes, strict=True):
-            leaf.grad = slope if limited == size else slope * (limited / size)
-        for group in self.adam.param_groups:
-            group["lr"] = share * group["peak"]
-        self.adam.step()
-        self.adam.zero_grad()
+        if limited < size:
+            slopes = [slope * (limited / size) for slope in slopes]
+        self.count += 1
+        # torch.optim.Adam calls the same kernel, after a second of imports and much bookkeeping.
+        for (rate, _), members in self.groups.items():
+            leaves, own, means, squares = (
+                [tensors[member] for member in members]
+                for tensors in (self.leaves, slopes, self.means, self.squares)
+            )
+            counts = [self.count] * len(members)
+            with torch.no_grad():
+                torch._fused_adam_(leaves, own, means, squares, [], counts, lr=share * rate, **ADAM)
         assign(self.state, state)
         return value
 

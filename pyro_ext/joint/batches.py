@@ -132,12 +132,16 @@ class Table(Rows):
         self.program, self.feed = program, feed
         self.leaves, self.structure = program.leaves()
         self.device = program.like().device
+        for column in cut.columns if cut.is_divisible else ():
+            if 0 < self.leaves[column].stride(0) < self.leaves[column].stride(-1):
+                # As from a data frame. Gathering rows from it would be twenty times as slow.
+                self.leaves[column] = self.leaves[column].contiguous()
 
     def take(self, positions: Tensor, **changes: Any) -> Batch:
         """These rows, standing for all. ``changes`` are made to their program."""
         leaves = list(self.leaves)
         for column in () if self.cut.is_indexed or self.is_whole else self.cut.columns:
-            leaves[column] = leaves[column][positions.to(leaves[column].device)]
+            leaves[column] = leaves[column].index_select(0, positions.to(leaves[column].device))
         program = replace(self.program.with_leaves(leaves, self.structure), **changes)
         weight = self.weight * self.count / len(positions)
         return self.cut.batch(program, len(positions), weight, positions)

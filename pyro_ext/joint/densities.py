@@ -107,6 +107,9 @@ def _log_prob(fn: Any, value: Tensor) -> Tensor:
         # torch's own version writes in place under a mask, which vmap cannot do.
         powers = torch.where(value == 0, 0.0, fn.logits) * value
         return (value.sum(-1) + 1).lgamma() + (powers - (value + 1).lgamma()).sum(-1)
+    if type(fn) is dist.Bernoulli:
+        # torch's own version is five times as slow under vmap.
+        return value * fn.logits - torch.nn.functional.softplus(fn.logits)
     if type(fn) in COMPACTABLE and fn.batch_shape.numel() >= SMALLEST_COMPACTED:
         fn = copy.copy(fn)
         for name in COMPACTABLE[type(fn)]:
