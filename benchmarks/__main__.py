@@ -4,6 +4,7 @@ import argparse
 
 import torch
 
+from . import minibatch
 from . import amortized, densities, evidence, gsn, implicit, memory, posteriors, step, transcoder
 
 BENCHMARKS = {
@@ -13,6 +14,7 @@ BENCHMARKS = {
     "step": step,
     "evidence": evidence,
     "memory": memory,
+    "minibatch": minibatch,
     "amortized": amortized,
     "transcoder": transcoder,
     "gsn": gsn,

@@ -15,8 +15,10 @@ from ..families.semi_implicit import SemiImplicitFamily
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.posterior import Posterior, Target
 from ..joint.log_joint import LogJoint
+from ..joint.row_joint import RowJoint
 
-DRAWS, FEWEST_DRAWS, SWEPT_DRAWS = 4096, 512, 256
+DRAWS, FEWEST_DRAWS, SWEPT_DRAWS = 4096, 512, 128
+AFFORDABLE_ELEMENTS = 2**27
 MOST_MOMENT_ELEMENTS = 2**23
 MOST_PAIRED, MAX_PROBED_DIM = 200, 32
 MOMENT_TOLERANCE = 0.04
@@ -183,8 +185,8 @@ def reweight_modes(target: Target, untrained: bool) -> None:
 
 
 def draws_for(joint: LogJoint) -> int:
-    if joint.is_swept:
-        return SWEPT_DRAWS
+    if isinstance(joint, RowJoint) and not joint.loop_reason:
+        return min(DRAWS, max(SWEPT_DRAWS, AFFORDABLE_ELEMENTS // joint.sweep_elements))
     return (
         FEWEST_DRAWS if joint.loop_reason else min(DRAWS, max(FEWEST_DRAWS, 16 * joint.chunk_size))
     )

@@ -19,6 +19,7 @@ from .step import Compile
 ROUNDS = (400, 800, 1600, 3200, 6400, 12_800)
 # A model's own networks only fit the noise of its rows after so many passes over them.
 MOST_PASSES = 200
+MOST_ANNEALED_STEPS = 3000
 COOLING = 0.8
 # In nats a row.
 SETTLED_GAIN, SETTLED_SHARE, SETBACK = 0.003, 0.001, 0.1
@@ -48,6 +49,7 @@ class AmortizedTraining:
         self.losses: list[float] = []
         self.peak, self.rows = 1.0, joint.rows.count * joint.rows.weight
         self.parameters_settled = not posterior.moves_target
+        self.has_networks = sum(map(torch.numel, joint.layout.leaves)) > FEW_PARAMETERS
         self.best = weigh_amortized(posterior)
         self.kept = [*leaves, *self.step.state]
         self.saved = [tensor.detach().clone() for tensor in self.kept]
@@ -55,10 +57,9 @@ class AmortizedTraining:
     def until_good(self) -> str:
         """Returns what ended training, for the case that the posterior is not good by then."""
         posterior, idle_rounds, rows = self.posterior, 0, self.posterior.joint.rows
-        has_networks = sum(map(torch.numel, posterior.joint.layout.leaves)) > FEW_PARAMETERS
-        for steps in ROUNDS:
+        for steps in ROUNDS[2 * self.has_networks :]:
             before = self.best
-            self.round(max(steps, 2 * int(posterior.kl_annealing - posterior.steps)))
+            self.round(max(steps, 2 * int((posterior.kl_annealing or 0) - posterior.steps)))
             if self.best.is_good and self.parameters_settled:
                 break
             is_idle = self.parameters_settled and self.best.kl > 0.85 * before.kl
@@ -66,12 +67,17 @@ class AmortizedTraining:
             if idle_rounds == 2 or self.trouble():
                 return "more training no longer helped"
             passes = (len(self.losses) + 2 * steps) * rows.batch_size / rows.count
-            if has_networks and passes > MOST_PASSES and steps > ROUNDS[1]:
+            if self.has_networks and passes > MOST_PASSES:
                 return "more passes over these rows would overfit the model's networks"
             self.peak *= COOLING
         return "the limit on steps was reached"
 
     def round(self, steps: int) -> None:
+        posterior = self.posterior
+        is_new = posterior.kl_annealing is None and not posterior.steps
+        if is_new and self.has_networks and not posterior.joint.layout.discrete:
+            # An untrained decoder ignores its latents, and the KL would then switch many off.
+            posterior.kl_annealing = min(steps // 3, MOST_ANNEALED_STEPS)
         if steps:
             self.step.descend(
                 steps,

@@ -122,11 +122,12 @@ def _outcome(
 
 def _known_fault(posterior: Posterior) -> str | None:
     joint = posterior.joint
-    if isinstance(joint, RowJoint) and joint.state.error > LARGEST_QUADRATURE_ERROR:
-        return (
-            f"integrating out site '{next(iter(joint.row_layout.local))}' may move the global "
-            f"latents by {joint.state.error:.2g} sd"
-        )
+    if isinstance(joint, RowJoint) and joint.row_layout.local:
+        state, name = joint.state, next(iter(joint.row_layout.local))
+        if state.misses_modes:
+            return f"some rows have several modes in site '{name}', and the guide misses some"
+        if state.error > LARGEST_QUADRATURE_ERROR:
+            return f"integrating out site '{name}' may move the others by {state.error:.2g} sd"
     if posterior.missed_modes:
         return "the posterior has several modes, and the guide misses some"
     if isinstance(posterior, WrittenPosterior) and posterior.written.point_estimates:

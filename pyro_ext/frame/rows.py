@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from ..joint.batches import Table
-from ..joint.quadrature import LEVELS, RowGaussian, nodes_of
+from ..joint.program import seeded
+from ..joint.quadrature import (
+    LEVELS,
+    RowDensity,
+    RowGaussian,
+    adapt,
+    axis_nodes,
+    integrate,
+    nodes_of,
+)
 from ..joint.row_joint import RowJoint
 from .whitening import Whitening
 
@@ -18,6 +27,7 @@ MOST_KEPT_ELEMENTS, MOST_SWEPT_ELEMENTS = 2**26, 2**29
 # In standard deviations of the global latents.
 QUADRATURE_TOLERANCE = 0.04
 CHECKED_ROWS, CHECKED_DRAWS, MOST_PROPOSALS = 256, 64, 64
+OTHER_STARTS, MOST_MISSED_MASS = 3, 0.002
 
 
 def pilot_of(joint: RowJoint) -> RowJoint:
@@ -60,19 +70,40 @@ def settle_rows(joint: RowJoint, whitening: Whitening) -> bool:
         if state.error < QUADRATURE_TOLERANCE:
             state.level = level - 1
             break
-        work = joint.rows.count * joint.row_layout.row_elements * len(nodes_of(dim, level)[0])
-        if 3 * work > MOST_SWEPT_ELEMENTS:
+        if 3 * joint.sweep_elements > MOST_SWEPT_ELEMENTS:
             break
         coarse = fine
-    state.proposals = _proposals(joint, whitening.loc[None])
+    with seeded(0):
+        batch, point = joint.rows.some(CHECKED_ROWS), whitening.loc[None]
+        density, gaussians = joint.row_density(batch, point), joint.gaussians(batch, point)
+        state.proposals = _proposals(density, gaussians)
+        state.misses_modes = _mass_elsewhere(joint, density, gaussians) > MOST_MISSED_MASS
     return state.level > before
 
 
-def _proposals(joint: RowJoint, point: Tensor) -> int:
+def _mass_elsewhere(joint: RowJoint, density: RowDensity, own: RowGaussian) -> float:
+    """The average row's share of mass in modes that other starts find and its nodes do not reach."""
+    spread = joint.row_layout.typical("spread")
+    offsets = torch.randn(OTHER_STARTS, *own.loc.shape[1:]).to(own.loc) * 2 * spread
+    locs = joint.row_layout.typical("initial") + torch.cat([offsets, -offsets])
+
+    def one_start_a_point(local: Tensor) -> Tensor:
+        return density(local.flatten(0, 1)[:, None]).view(local.shape[:-1])
+
+    scales = (0.1 * spread.clamp(max=1)).diag().expand(*locs.shape, -1)
+    found = adapt(one_start_a_point, RowGaussian(locs, scales))
+    apart = torch.linalg.solve_triangular(own.scale, (found.loc - own.loc)[..., None], upper=True)
+    reach = float(nodes_of(len(spread), joint.state.level)[0].norm(dim=1).max())
+    # As ELBOs, on which a start that is still on its way to the same mode scores badly.
+    nodes = axis_nodes(spread)
+    masses = one_start_a_point(found(nodes)).mean(0) + found.log_det
+    shares = (masses - integrate(density, own, joint.state.level)).sigmoid().nan_to_num(0.0)
+    return float((shares * (apart[..., 0].norm(dim=-1) > max(4, reach))).amax(0).mean())
+
+
+def _proposals(density: RowDensity, gaussians: RowGaussian) -> int:
     """Resampling leaves a bias of about the variance of the weights, over their number."""
-    batch = joint.rows.some(CHECKED_ROWS)
-    gaussians = joint.gaussians(batch, point)
-    noise = torch.randn(CHECKED_DRAWS, *gaussians.loc.shape).to(point)
-    ratios = joint.row_density(batch, point)(gaussians(noise)) + noise.square().sum(-1) / 2
+    noise = torch.randn(CHECKED_DRAWS, *gaussians.loc.shape).to(gaussians.loc)
+    ratios = density(gaussians(noise)) + noise.square().sum(-1) / 2
     variance = float(ratios.var(0).nan_to_num(1.0, 1.0).mean())
     return 1 if variance < 1e-3 else min(MOST_PROPOSALS, 16 + math.ceil(400 * variance))

@@ -73,7 +73,8 @@ class AutoAmortized(FramedGuide):
             the tensors with the rows first, and the data observed in the plate.
         hidden_dim: The units in each of the default encoder's two hidden layers.
         num_layers: The family's invertible layers.
-        kl_annealing: The steps over which the weight of each row's KL rises to one.
+        kl_annealing: The steps over which the weight of each row's KL rises to one. By default
+            ``fit`` anneals a model that has a network, and nothing else does.
         init_loc_fn: Where the global latents start.
     """
 
@@ -89,7 +90,7 @@ class AutoAmortized(FramedGuide):
         inputs: Inputs | None = None,
         hidden_dim: int = 200,
         num_layers: int | None = None,
-        kl_annealing: int = 0,
+        kl_annealing: int | None = None,
         init_loc_fn: InitFn | None = None,
     ) -> None:
         if not isinstance(family, str) or family not in FAMILIES:
@@ -103,7 +104,8 @@ class AutoAmortized(FramedGuide):
             if num_layers and family in ("diagonal", "gaussian"):
                 raise ValueError(f"num_layers must be 0 for the {family} family.")
         require_count("hidden_dim", hidden_dim)
-        require_count("kl_annealing", kl_annealing, minimum=0)
+        if kl_annealing is not None:
+            require_count("kl_annealing", kl_annealing, minimum=0)
         super().__init__(model, init_loc_fn=init_loc_fn)
         self.family, self.hidden_dim, self.num_layers = family, hidden_dim, num_layers
         self.kl_annealing, self.inputs = kl_annealing, inputs

@@ -39,7 +39,7 @@ class AmortizedPosterior(Posterior):
         encoder: RowEncoder,
         inputs: RowInputs,
         is_collapsed: bool,
-        kl_annealing: int,
+        kl_annealing: int | None,
     ) -> None:
         super().__init__(shared.joint, family)
         self.shared, self.encoder, self.inputs = shared, encoder, inputs

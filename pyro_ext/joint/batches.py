@@ -130,7 +130,7 @@ class Table(Rows):
         self.is_whole = not cut.is_divisible
         super().__init__(cut, count, count if self.is_whole else batch_size, weight)
         self.program, self.feed = program, feed
-        self.leaves, self.structure = program.leaves()
+        self.leaves = program.leaves()[0]
         self.device = program.like().device
         for column in cut.columns if cut.is_divisible else ():
             if 0 < self.leaves[column].stride(0) < self.leaves[column].stride(-1):
@@ -142,7 +142,7 @@ class Table(Rows):
         leaves = list(self.leaves)
         for column in () if self.cut.is_indexed or self.is_whole else self.cut.columns:
             leaves[column] = leaves[column].index_select(0, positions.to(leaves[column].device))
-        program = replace(self.program.with_leaves(leaves, self.structure), **changes)
+        program = replace(self.program.with_leaves(leaves), **changes)
         weight = self.weight * self.count / len(positions)
         return self.cut.batch(program, len(positions), weight, positions)
 
@@ -255,7 +255,7 @@ class Feed(Rows):
         """
         if self.kept is None:
             return self
-        leaves, structure = self.program.leaves()
+        leaves = self.program.leaves()[0]
         calls = self.kept
         by_leaf = list(zip(*(call.leaves()[0] for call in calls), strict=False))
         for position, values in enumerate(by_leaf):
@@ -272,7 +272,7 @@ class Feed(Rows):
             for column in self.cut.columns:
                 leaves[column] = leaves[column][order]
         self.kept, feed = None, None if self.is_static else self
-        program = self.program.with_leaves(leaves, structure)
+        program = self.program.with_leaves(leaves)
         return Table(program, self.cut, self.count, self.batch_size, self.weight, feed)
 
     def _call(self, batch: Any) -> Program:

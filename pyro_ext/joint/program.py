@@ -132,8 +132,8 @@ class Program:
         data = (x for x in self.leaves()[0] if torch.is_tensor(x) and x.is_floating_point())
         return next(data, torch.zeros(()))
 
-    def with_leaves(self, leaves: Iterable[Any], structure: TreeSpec) -> Program:
-        args, kwargs = tree_unflatten(leaves, structure)
+    def with_leaves(self, leaves: Iterable[Any]) -> Program:
+        args, kwargs = tree_unflatten(leaves, self.leaves()[1])
         return replace(self, args=args, kwargs=kwargs)
 
 

@@ -85,10 +85,16 @@ def _where(rows: Tensor, chosen: tuple[Tensor, ...], other: tuple[Tensor, ...]) 
     ]
 
 
+def axis_nodes(like: Tensor) -> Tensor:
+    """The fewest mirrored points with a standard normal's covariance."""
+    eye = torch.eye(like.shape[-1]).to(like)
+    return math.sqrt(len(eye)) * torch.cat([eye, -eye])
+
+
 def _measure(density: RowDensity, gaussian: RowGaussian) -> _Fit:
     dim = gaussian.loc.shape[-1]
     eye = torch.eye(dim).to(gaussian.loc)
-    values, scores = value_and_score(density, gaussian(math.sqrt(dim) * torch.cat([eye, -eye])))
+    values, scores = value_and_score(density, gaussian(axis_nodes(gaussian.loc)))
     scores = scores.movedim(0, -2)
     ahead, behind = (scores * gaussian.scale if dim == 1 else scores @ gaussian.scale).chunk(2, -2)
     curvature = (behind - ahead) / (2 * math.sqrt(dim))

@@ -37,6 +37,8 @@ class RowState:
     """Each row's, near the mode of the globals."""
     error: float = 0.0
     """How far a finer quadrature would move the globals, in their standard deviations."""
+    misses_modes: bool = False
+    """Whether rows have further modes, which the quadrature does not reach."""
     anchors: list[Tensor] = dataclasses.field(default_factory=list)
     """A point near each mode, with the exact log joint and its gradient there."""
 
@@ -69,6 +71,11 @@ class RowJoint(LogJoint):
         rows = FEWEST_SWEPT_ROWS if self.batch is None else self.batch.count
         rows = self.rows.count if self.batch is None and not self.rows.cut.is_divisible else rows
         return max(2, 2 * self.budget // (self.row_layout.row_elements * self._nodes * rows))
+
+    @property
+    def sweep_elements(self) -> int:
+        """The work of one exact value."""
+        return self.rows.count * self.row_layout.row_elements * self._nodes
 
     @property
     def latent_names(self) -> list[str]:
