@@ -4,8 +4,19 @@ import argparse
 
 import torch
 
-from . import minibatch
-from . import amortized, densities, evidence, gsn, implicit, memory, posteriors, step, transcoder
+from . import (
+    amortized,
+    densities,
+    evidence,
+    gsn,
+    implicit,
+    memory,
+    minibatch,
+    posteriors,
+    step,
+    transcoder,
+    vae_step,
+)
 
 BENCHMARKS = {
     "posteriors": posteriors,
@@ -16,6 +27,7 @@ BENCHMARKS = {
     "memory": memory,
     "minibatch": minibatch,
     "amortized": amortized,
+    "vae-step": vae_step,
     "transcoder": transcoder,
     "gsn": gsn,
 }

@@ -72,7 +72,9 @@ def on_a_grid(y, likelihood, draws):
     else:
         z, (values, counts) = torch.linspace(-10, 10, 2001).double(), y.unique(return_counts=True)
         prior = dist.Normal(mu[..., None], tau[..., None]).log_prob(z).exp()
-        log_density += (prior @ likelihood(z[:, None]).log_prob(values).exp()).log() @ counts.double()
+        log_density += (
+            prior @ likelihood(z[:, None]).log_prob(values).exp()
+        ).log() @ counts.double()
     weights = log_density.flatten().softmax(0)
     points = torch.stack([mu.flatten(), tau.flatten()], 1)
     return weights @ points, (weights @ (points - weights @ points) ** 2).sqrt()

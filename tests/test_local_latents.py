@@ -168,10 +168,10 @@ def test_steps_with_local_latents_are_traced():
 
 def test_rows_with_several_modes_are_reported():
     def model():
-        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
-        with rows() as i:
+        mu = pyro.sample("mu", dist.Normal(0.0, 0.1))
+        with rows():
             z = pyro.sample("z", dist.Normal(mu, 1.0))
-            pyro.sample("y", dist.Normal(z * z, 0.1), obs=Y[i, 0].abs() + 1)
+            pyro.sample("y", dist.Normal((z - 1.5).abs(), 0.02), obs=torch.tensor(0.4))
 
     assert "several modes in site 'z'" in fit(model, num_steps=0).stop_reason
 
@@ -197,7 +197,9 @@ def test_losses_in_svi_are_unbiased(loss):
     model = exact_models.local_latents_subsampled
     guide, elbo = pyro_ext.AutoFlow(model), loss(num_particles=16, vectorize_particles=True)
     losses = torch.tensor([elbo.loss(model, guide) for _ in range(150)])
-    evidence = dist.MultivariateNormal(torch.zeros(4), 1 + 2 * torch.eye(4)).log_prob(exact_models.Y)
+    evidence = dist.MultivariateNormal(torch.zeros(4), 1 + 2 * torch.eye(4)).log_prob(
+        exact_models.Y
+    )
     assert guide.posterior.joint.is_swept
     assert abs(losses.mean() + evidence) < 5 * losses.std() / 150**0.5 + 0.01
     assert Predictive(model, guide=guide, num_samples=3, parallel=True)()["y"].shape[-1] == 2

@@ -88,10 +88,10 @@ def unsized(x, y):
 
 def nested(x, y):
     w, x, y = weights(), x.view(29, 7, 2), y.view(29, 7)
-    with pyro.plate("groups", 29, subsample_size=5, dim=-2) as groups:
-        with pyro.plate("members", 7, subsample_size=3) as members:
-            mean = x[groups][:, members] @ w
-            pyro.sample("y", dist.Normal(mean, 1.0), obs=y[groups][:, members])
+    outer = pyro.plate("groups", 29, subsample_size=5, dim=-2)
+    with outer as groups, pyro.plate("members", 7, subsample_size=3) as members:
+        mean = x[groups][:, members] @ w
+        pyro.sample("y", dist.Normal(mean, 1.0), obs=y[groups][:, members])
 
 
 def two_data_sets(x, y):
@@ -150,7 +150,9 @@ def test_a_sweep_is_exact_and_a_step_is_unbiased(case, monkeypatch):
 def test_any_split_into_batches_has_the_same_sum(sizes):
     x, y = X[: sum(sizes)], Y[: sum(sizes)]
     edges = list(itertools.accumulate(sizes))[:-1]
-    batches = [b for b in zip(x.tensor_split(edges), y.tensor_split(edges), strict=True) if len(b[0])]
+    batches = [
+        b for b in zip(x.tensor_split(edges), y.tensor_split(edges), strict=True) if len(b[0])
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(batches_module, "MOST_KEPT_BYTES", 0)
         joint = fed_joint(Program(plain), batches, None)
@@ -242,7 +244,9 @@ def test_a_result_from_batches_does_all_that_others_do(tmp_path):
     assert abs(result.diagnose().log_evidence - evidence) < 0.02
     assert_close(copy.deepcopy(result.guide).median(), result.guide.median())
     result.save(tmp_path / "fit.pt")
-    assert_close(pyro_ext.load(tmp_path / "fit.pt", plain, batches=pairs()).sample(5, seed=1), draws)
+    assert_close(
+        pyro_ext.load(tmp_path / "fit.pt", plain, batches=pairs()).sample(5, seed=1), draws
+    )
     with pytest.raises(ValueError, match="other data"):
         pyro_ext.load(tmp_path / "fit.pt", plain, batches=pairs()[1:])
 

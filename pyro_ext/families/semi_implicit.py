@@ -18,7 +18,6 @@ from .family import Family
 # the mixing gets no gradient, and with much more few mixing draws come near any one point.
 INITIAL_INFORMATION = 1.0
 EVALUATION_SAMPLES, LOOPED_SAMPLES, MOST_PAIRS = 8192, 8, 2**18
-CONDITIONAL_SAMPLES = 16
 
 
 class SemiImplicitFamily(Family):
@@ -40,8 +39,6 @@ class SemiImplicitFamily(Family):
         raise NotImplementedError
 
     def affordable(self, mixing_samples: int) -> int:
-        if self.context_dim:
-            return min(mixing_samples, CONDITIONAL_SAMPLES)
         return mixing_samples if self.is_vectorised else min(mixing_samples, LOOPED_SAMPLES)
 
     def mixing_of(self, noise: Tensor) -> Tensor:

@@ -55,6 +55,7 @@ def settle_rows(joint: RowJoint, whitening: Whitening) -> bool:
     state, dim = joint.state, joint.row_layout.dim
     if not dim:
         return False
+    state.gaussians = None
     fit_rows(joint, whitening.loc)
     aside = torch.ones_like(whitening.loc) * min(1.0, 2 / math.sqrt(len(whitening.loc)))
     points = whitening(torch.stack([aside, -aside]))
@@ -82,7 +83,7 @@ def settle_rows(joint: RowJoint, whitening: Whitening) -> bool:
 
 
 def _mass_elsewhere(joint: RowJoint, density: RowDensity, own: RowGaussian) -> float:
-    """The average row's share of mass in modes that other starts find and its nodes do not reach."""
+    """The average row's share of mass in modes that other starts find, beyond its own nodes."""
     spread = joint.row_layout.typical("spread")
     offsets = torch.randn(OTHER_STARTS, *own.loc.shape[1:]).to(own.loc) * 2 * spread
     locs = joint.row_layout.typical("initial") + torch.cat([offsets, -offsets])

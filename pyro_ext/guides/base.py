@@ -274,7 +274,7 @@ class FramedGuide(AutoContinuous):
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> FlatPosterior:
         """The distribution of the flat vector that the sites are computed from."""
-        return FlatPosterior(self._ready(args, kwargs))
+        return FlatPosterior(self.ready(args, kwargs))
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The median of each element of each latent site."""
@@ -284,14 +284,15 @@ class FramedGuide(AutoContinuous):
         self, quantiles: Sequence[float] | Tensor, *args: Any, **kwargs: Any
     ) -> dict[str, Tensor]:
         """Marginal quantiles along a new first dimension, from a fixed set of draws."""
-        posterior = self._ready(args, kwargs)
+        posterior = self.ready(args, kwargs)
         latents, size = posterior.joint.latent_names, posterior.joint.size
         count = max(1000, min(QUANTILE_DRAWS, QUANTILE_ELEMENTS // size))
         with seeded(0):
             draws = posterior.sample(count, latents)
         return {name: marginal_quantiles(draws[name], quantiles) for name in latents}
 
-    def _ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FramedPosterior:
+    def ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FramedPosterior:
+        """The posterior, set up on these arguments if there is none yet."""
         if "fitted" not in self._modules and _accepts(self.model, args, kwargs):
             self._setup_prototype(*args, **kwargs)
         return self.posterior

@@ -16,7 +16,7 @@ from .cuts import rows_fed, table_like, tables_of
 from .densities import Message
 from .layout import InitFn, Layout, check_data
 from .log_joint import LogJoint
-from .program import Program, Visitor
+from .program import Program, Visitor, seeded
 from .quadrature import MOST_LOCAL_DIM
 from .row_joint import RowJoint, RowState
 from .row_terms import RowLayout
@@ -120,8 +120,9 @@ class NotByRowsError(UnsupportedModelError):
 def row_joint(
     program: Program, rows: Rows, init_loc_fn: InitFn | None, is_fed: bool = False
 ) -> RowJoint:
-    example = rows.some(INSPECTED_ROWS)
-    small = LogJoint.of(example.program, init_loc_fn)
+    with seeded(0):  # The rows' Gaussians start from here, and must do so again when loaded.
+        example = rows.some(INSPECTED_ROWS)
+        small = LogJoint.of(example.program, init_loc_fn)
     shapes = RowLayout(small.layout, rows.cut.plates[0], Survey(example.program))
     _refuse_what_rows_cannot_do(small, shapes, rows)
     layout = shapes.shared

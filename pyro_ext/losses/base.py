@@ -126,9 +126,10 @@ class Loss(ELBO, nn.Module):
 
     def posterior_of(self, program: Program, guide: Any) -> Posterior:
         """The posterior of ``guide``, set up and bound, with its parameters shown to Pyro."""
-        if is_whole(guide, program):
-            posterior: Posterior = guide.posterior
-        else:
+        posterior: Posterior
+        if isinstance(guide, FramedGuide):
+            posterior = guide.prepare(*program.args, **program.kwargs)
+        if not is_whole(guide, program):
             posterior = self._written(program, guide)
         self.bind(posterior)
         for name, parameter in posterior.joint.layout.parameters.items():
@@ -215,10 +216,10 @@ class Loss(ELBO, nn.Module):
 
 
 def is_whole(guide: Any, program: Program) -> bool:
-    """Whether this is one of our guides, alone on the whole model. If ours, it is prepared."""
+    """Whether this is one of our guides, alone on the whole model."""
     if not isinstance(guide, FramedGuide):
         return False
-    posterior = guide.prepare(*program.args, **program.kwargs)
+    posterior = guide.ready(program.args, dict(program.kwargs))
     return guide.create_plates is None and not posterior.joint.program.fixed
 
 

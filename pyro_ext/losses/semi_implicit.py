@@ -19,6 +19,8 @@ from ..objectives.semi_implicit import SemiImplicitBound
 from ..objectives.unbiased_implicit import UnbiasedImplicit
 from .base import Loss
 
+ROW_MIXING_SAMPLES = 16
+
 
 def _family(posterior: Posterior) -> SemiImplicitFamily:
     assert isinstance(posterior.family, SemiImplicitFamily)
@@ -41,7 +43,8 @@ class SemiImplicitELBO(Loss):
 
     Args:
         num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
-        num_mixing_samples: Further draws of the mixing noise, shared by the particles.
+        num_mixing_samples: Further draws of the mixing noise, shared by the particles. By default
+            256, or 16 under an encoder, where each row needs its own conditionals.
     """
 
     is_bound, needs, default_guide = True, SemiImplicitFamily, AutoSemiImplicit
@@ -49,13 +52,22 @@ class SemiImplicitELBO(Loss):
     pace, head_pace, rounds = 0.5, 0.7, 5
     strictness = 2.5  # The mixing finds fine structure slowly, and its steps are cheap.
 
-    def __init__(self, num_particles: int | None = None, *, num_mixing_samples: int = 256) -> None:
-        require_count("num_mixing_samples", num_mixing_samples)
+    usual_mixing_samples = 256
+
+    def __init__(
+        self, num_particles: int | None = None, *, num_mixing_samples: int | None = None
+    ) -> None:
+        if num_mixing_samples is not None:
+            require_count("num_mixing_samples", num_mixing_samples)
         super().__init__(num_particles)
         self.num_mixing_samples = num_mixing_samples
 
     def build_objective(self, posterior: Posterior) -> Objective:
-        return SemiImplicitBound(_family(posterior).affordable(self.num_mixing_samples))
+        return SemiImplicitBound(self.mixing_samples_for(_family(posterior)))
+
+    def mixing_samples_for(self, family: SemiImplicitFamily) -> int:
+        usual = ROW_MIXING_SAMPLES if family.context_dim else self.usual_mixing_samples
+        return family.affordable(self.num_mixing_samples or usual)
 
     @torch.no_grad()
     def bounds(
@@ -94,6 +106,7 @@ class UnbiasedImplicitELBO(SemiImplicitELBO):
     Args:
         num_particles: Draws for each step. By default up to 128, and fewer for a costly model.
         num_mixing_samples: Draws of the mixing noise for that bound and for the chains' starts.
+            By default 128, or 16 under an encoder.
         burn_in: Iterations of HMC to discard.
         num_hmc_samples: Iterations to average over.
         leapfrog_steps: Gradients for each iteration.
@@ -101,12 +114,13 @@ class UnbiasedImplicitELBO(SemiImplicitELBO):
 
     saved_options = ("num_mixing_samples", "burn_in", "num_hmc_samples", "leapfrog_steps")
     pace, head_pace, rounds = 0.4, 0.7, 4
+    usual_mixing_samples = 128
 
     def __init__(
         self,
         num_particles: int | None = None,
         *,
-        num_mixing_samples: int = 128,
+        num_mixing_samples: int | None = None,
         burn_in: int = 1,
         num_hmc_samples: int = 2,
         leapfrog_steps: int = 4,
@@ -126,5 +140,5 @@ class UnbiasedImplicitELBO(SemiImplicitELBO):
     def build_objective(self, posterior: Posterior) -> Objective:
         family = _family(posterior)
         hmc = HMC(family.base.normal(256, family.mixing_dim), self.leapfrog_steps, 0.9)
-        samples = family.affordable(self.num_mixing_samples)
+        samples = self.mixing_samples_for(family)
         return UnbiasedImplicit(hmc, samples, self.burn_in, self.num_hmc_samples)
