@@ -55,7 +55,7 @@ def add_arguments(parser):
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--draws", type=int, default=1000, help="for each held-out image")
+    parser.add_argument("--draws", type=int, default=500, help="for each held-out image")
     parser.add_argument("--split", choices=["valid", "test"], default="test")
 
 
@@ -82,6 +82,6 @@ def run(options):
             print(
                 f"{name:14} seed {seed}  log-likelihood {rows.mean():.2f}  "
                 f"KL {result.diagnose().kl:.2f}  fit {trained - start:.0f} s  "
-                f"evaluation {time.perf_counter() - trained:.0f} s  {result.execution.split(':')[0]}",
+                f"evaluation {time.perf_counter() - trained:.0f} s  {result.execution}",
                 flush=True,
             )

@@ -1,4 +1,4 @@
-"""Large models in minibatches: errors against exact answers, time, memory and the cost of a step."""
+"""Large models in minibatches: errors, time, memory and the cost of a step."""
 
 import resource
 import statistics
