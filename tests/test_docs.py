@@ -32,7 +32,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     exec(compile(examples(page), page.name, "exec"), names)
-    assert isinstance(names["result"], pyro_ext.FitResult)
+    products = pyro_ext.FitResult, pyro_ext.VariationalTranscoder
+    assert any(isinstance(value, products) for value in names.values())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
