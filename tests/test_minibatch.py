@@ -247,6 +247,7 @@ def test_a_result_from_batches_does_all_that_others_do(tmp_path):
     assert_close(
         pyro_ext.load(tmp_path / "fit.pt", plain, batches=pairs()).sample(5, seed=1), draws
     )
+    assert_close(pyro_ext.load(tmp_path / "fit.pt", plain, X, Y).sample(5, seed=1), draws)
     with pytest.raises(ValueError, match="other data"):
         pyro_ext.load(tmp_path / "fit.pt", plain, batches=pairs()[1:])
 

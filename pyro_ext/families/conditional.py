@@ -71,9 +71,9 @@ class _Steered(Chain):
         return super().forward_with_score(x, score, in_turn(self.context, x))
 
 
-def conditioned(family: F, context: Tensor, affine: RowAffine) -> F:
+def conditioned(family: F, context: Tensor, *last: RowAffine) -> F:
     """A view of ``family`` that shares its weights. Any objective can train it, row by row."""
     view = copy.copy(family)
-    view._modules = {**family._modules, "head": _Steered([family.head, affine], context)}
+    view._modules = {**family._modules, "head": _Steered([family.head, *last], context)}
     view.context = context
     return view

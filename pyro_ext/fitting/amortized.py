@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from tqdm.auto import tqdm
@@ -10,16 +11,16 @@ from tqdm.auto import tqdm
 from ..analysis.assessment import Assessment
 from ..analysis.rows import weigh_amortized
 from ..guides.amortized_posterior import AmortizedPosterior
-from ..joint.planning import FEW_PARAMETERS
 from ..losses.base import Loss
 from ..objectives.base import assign
-from .networks import NetworkStep, rates_for
+from .networks import MOST_SKIPPED, NetworkStep, rates_for
 from .step import Compile
 
 ROUNDS = (400, 800, 1600, 3200, 6400, 12_800)
 # A model's own networks only fit the noise of its rows after so many passes over them.
 MOST_PASSES = 200
 MOST_ANNEALED_STEPS = 3000
+MOST_FAILURES = 0.1
 COOLING = 0.8
 # In nats a row.
 SETTLED_GAIN, SETTLED_SHARE, SETBACK = 0.003, 0.001, 0.1
@@ -32,24 +33,12 @@ class AmortizedTraining:
         self, posterior: AmortizedPosterior, loss: Loss, compile: Compile, bar: tqdm
     ) -> None:
         self.posterior, self.loss, self.compile, self.bar = posterior, loss, compile, bar
-        joint, objective, leaves = posterior.joint, loss.objective, posterior.leaves()
-        self.target, particles = posterior.target(joint), loss.particles_for_rows(joint)
-        rates = rates_for(leaves, posterior)
-        for leaf in posterior.family.leaves():
-            if not any(leaf is other for other in posterior.family.head.parameters()):
-                rates[id(leaf)] *= loss.pace
-        self.step = NetworkStep(
-            lambda batch: self.target.on(batch).estimate(objective, particles),
-            leaves,
-            self.target.state(objective),
-            rates,
-            self.target.batches,
-            joint.loop_reason if particles > 1 else None,
-        )
+        joint, leaves = posterior.joint, posterior.leaves()
+        self.target = posterior.target(joint)
+        self.step = self._step_for(loss)
         self.losses: list[float] = []
         self.peak, self.rows = 1.0, joint.rows.count * joint.rows.weight
         self.parameters_settled = not posterior.moves_target
-        self.has_networks = sum(map(torch.numel, joint.layout.leaves)) > FEW_PARAMETERS
         self.best = weigh_amortized(posterior)
         self.kept = [*leaves, *self.step.state]
         self.saved = [tensor.detach().clone() for tensor in self.kept]
@@ -57,7 +46,7 @@ class AmortizedTraining:
     def until_good(self) -> str:
         """Returns what ended training, for the case that the posterior is not good by then."""
         posterior, idle_rounds, rows = self.posterior, 0, self.posterior.joint.rows
-        for steps in ROUNDS[2 * self.has_networks :]:
+        for steps in ROUNDS[2 * posterior.has_networks :]:
             before = self.best
             self.round(max(steps, 2 * int((posterior.kl_annealing or 0) - posterior.steps)))
             if self.best.is_good and self.parameters_settled:
@@ -67,7 +56,7 @@ class AmortizedTraining:
             if idle_rounds == 2 or self.trouble():
                 return "more training no longer helped"
             passes = (len(self.losses) + 2 * steps) * rows.batch_size / rows.count
-            if self.has_networks and passes > MOST_PASSES:
+            if posterior.has_networks and passes > MOST_PASSES:
                 return "more passes over these rows would overfit the model's networks"
             self.peak *= COOLING
         return "the limit on steps was reached"
@@ -75,24 +64,29 @@ class AmortizedTraining:
     def round(self, steps: int) -> None:
         posterior = self.posterior
         is_new = posterior.kl_annealing is None and not posterior.steps
-        if is_new and self.has_networks and not posterior.joint.layout.discrete:
+        if is_new and posterior.has_networks and not posterior.joint.layout.discrete:
             # An untrained decoder ignores its latents, and the KL would then switch many off.
             posterior.kl_annealing = min(steps // 3, MOST_ANNEALED_STEPS)
-        if steps:
-            self.step.descend(
-                steps,
-                self.compile,
-                self.bar,
-                self.losses,
-                self.peak,
-                lambda: self.target.review(self.loss.objective),
+        if not steps:
+            return
+        schedule, first = (steps, self.compile, self.bar, self.losses, self.peak), 0
+        if self.loss.warm_up is not None and not posterior.steps:
+            first, refine = (
+                max(steps // 3, min(steps, posterior.kl_annealing or 0)),
+                posterior.refine,
             )
-            self.keep_the_better()
+            opening = self.loss.warm_up(self.loss.chosen_particles)
+            opening.bind(posterior)
+            posterior.refine = refine
+            self._step_for(opening).descend(*schedule, part=slice(first))
+        review = partial(self.target.review, self.loss.objective)
+        self.step.descend(*schedule, review, slice(first, None))
+        self.keep_the_better()
 
     def keep_the_better(self) -> None:
         outcome = weigh_amortized(self.posterior)
         gain = self._merit(outcome) - self._merit(self.best)
-        if gain < -SETBACK * outcome.dim or math.isinf(outcome.kl):
+        if not gain > -SETBACK * outcome.dim or outcome.failures > MOST_FAILURES:
             assign(self.kept, self.saved)
             self.step.restart()
             self.peak /= 3
@@ -106,13 +100,34 @@ class AmortizedTraining:
         assign(self.saved, self.kept)
 
     def trouble(self) -> str | None:
-        if not self.losses or not all(map(math.isnan, self.losses[-20:])):
+        if not self.losses or not all(map(math.isnan, self.losses[-MOST_SKIPPED:])):
             return None
         with torch.no_grad():
             points = self.posterior.points(next(self.posterior.draws(4)))[0]
         site = self.posterior.joint.blame(points)
         culprit = "the guide" if site is None else f"site '{site}'"
         return f"the density or gradient of {culprit} is often not finite"
+
+    def _step_for(self, loss: Loss) -> NetworkStep:
+        posterior, objective = self.posterior, loss.objective
+        leaves, particles = posterior.leaves(), loss.particles_for_rows(posterior.joint)
+        rates, exact = (
+            rates_for(leaves, posterior),
+            set(map(id, posterior.family.head.parameters())),
+        )
+        # A score-function gradient is noisy, and a critic must keep up with what it scores.
+        for key in map(id, posterior.encoder.parameters()) if objective.needs_centring else ():
+            rates[key] = rates.get(key, 0.0) * loss.pace
+        for leaf in posterior.family.leaves():
+            rates[id(leaf)] *= 1.0 if id(leaf) in exact else loss.pace
+        return NetworkStep(
+            lambda batch: self.target.on(batch).estimate(objective, particles),
+            leaves,
+            self.target.state(objective),
+            rates,
+            self.target.batches,
+            posterior.joint.loop_reason if particles > 1 else None,
+        )
 
     def _merit(self, assessment: Assessment) -> float:
         """A row's ELBO; or its likelihood, if HMC follows the guide and closes the gap."""

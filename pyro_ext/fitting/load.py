@@ -63,12 +63,12 @@ def load(
         )
     with seeded(0), torch.inference_mode(False):
         program = Program(model, args, dict(model_kwargs or {}))
-        if saved.get("by_rows"):
+        if isinstance(guide, FramedGuide):
+            joint = guide.joint_for(program, batches, saved["guide"]["state"])
+        elif saved.get("by_rows"):
             joint = joint_and_guide(program, batches, guide, loss)[0]
         else:
-            joint = LogJoint.of(
-                program, guide.init_loc_fn if isinstance(guide, FramedGuide) else None
-            )
+            joint = LogJoint.of(program)
         _require_same("latent sites", saved["sites"], archive.site_shapes(joint))
         if isinstance(guide, FramedGuide):
             guide.restore(joint, saved["guide"]["state"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +21,8 @@ from .step import Compile, Replay, check_schedule
 
 # Adam moves every weight by about its step size, so a unit's input moves by that times its fan-in.
 PEAK_RATE, FASTEST_RATE, CONDITIONER_RATE = 0.04, 0.01, 0.02
-WARM_UP = 100
+WARM_UP, STEPS_BETWEEN_SNAPSHOTS = 100, 200
+MOST_SKIPPED, MOST_SETBACKS = 20, 4
 ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 ADAM |= {"amsgrad": False, "maximize": False}
 
@@ -101,23 +102,38 @@ class NetworkStep(Replay):
         losses: list[float],
         peak: float = 1.0,
         review: Callable[[], None] = lambda: None,
+        part: slice = slice(None),
     ) -> None:
-        """One round, whose step size rises, holds and falls to zero. It appends to ``losses``."""
-        bar.total = bar.n + steps
+        """One round, or ``part`` of it, whose step size rises, holds and falls to zero.
+
+        It appends to ``losses``. If it diverges, it goes back and halves the step size.
+        """
+        own = range(steps)[part]
+        bar.total = bar.n + len(own)
         bar.set_description("Preparing the step")
-        self.accelerate(compile, steps)
+        self.accelerate(compile, len(own))
         bar.set_description("Training")
-        warm_up = min(WARM_UP, steps / 10)
-        for step in range(steps):
+        warm_up = min(WARM_UP, len(own) / 10)
+        tensors, skipped, setbacks = [*self.leaves, *self.state], 0, 0
+        snapshots: deque[list[Tensor]] = deque(maxlen=2)
+        for step, position in enumerate(own):
+            if step % STEPS_BETWEEN_SNAPSHOTS == 0:
+                snapshots.append([tensor.detach().clone() for tensor in tensors])
             if step % STEPS_BETWEEN_REVIEWS == 0:
                 review()
-            losses.append(self(peak * min(1, (step + 1) / warm_up, (steps - step) / (0.8 * steps))))
+            share = min(1, (step + 1) / warm_up, (steps - position) / (0.8 * steps))
+            losses.append(self(peak * share / 2**setbacks))
             bar.set_postfix_str(f"loss {losses[-1]:.6g}", refresh=False)
             bar.update()
-            if step >= STEPS_BETWEEN_REVIEWS and all(
-                map(math.isnan, losses[-STEPS_BETWEEN_REVIEWS:])
-            ):
-                return
+            skipped = skipped + 1 if math.isnan(losses[-1]) else 0
+            if skipped and skipped % MOST_SKIPPED == 0:
+                # Training has diverged, and may have begun to before the latest snapshot.
+                assign(tensors, snapshots[0])
+                snapshots.append(snapshots[0])
+                self.restart()
+                setbacks += 1
+                if setbacks > MOST_SETBACKS:
+                    return
 
     def elements(self) -> int:
         return sum(map(torch.numel, self.leaves)) // 8
@@ -178,7 +194,7 @@ def minimise(
             step.descend(num_steps, compile, bar, losses, peak)
         except KeyboardInterrupt:
             return losses
-    if losses and all(map(math.isnan, losses[-STEPS_BETWEEN_REVIEWS:])):
+    if losses and all(map(math.isnan, losses[-MOST_SKIPPED:])):
         raise FloatingPointError(
             f"The loss or its gradient was not finite on the last steps up to {len(losses)}, which "
             "were skipped. Check the data for NaN, and the networks' outputs."

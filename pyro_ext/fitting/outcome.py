@@ -15,7 +15,7 @@ from ..guides.posterior import Posterior
 from ..guides.written import WrittenPosterior
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
-from ..losses.explicit import PathGradientELBO, VariationalContrastiveDivergence
+from ..losses.explicit import PathGradientELBO
 from .amortized import AmortizedTraining
 from .step import Compile
 from .training import Training
@@ -58,9 +58,8 @@ def train(
         )
         return training
 
-    # Far from the posterior the ELBO's gradient is much the cheaper and clearer guide.
-    warms_up = isinstance(loss, VariationalContrastiveDivergence) and num_steps is None
-    training = begin(PathGradientELBO() if warms_up else loss, untrained=is_new)
+    warms_up = loss.warm_up is not None and num_steps is None
+    training = begin(loss.warm_up() if loss.warm_up and warms_up else loss, untrained=is_new)
     try:
         if warms_up:
             training.until_good()
@@ -93,7 +92,9 @@ def _train_encoder(
     fault = None
     if posterior.is_collapsed:
         (inner,), shared = guide.shared_guide, posterior.shared
-        fault = train(inner, shared, PathGradientELBO(), frame, None, compile, bar).fault
+        fault = train(
+            inner, shared, PathGradientELBO(), frame, 0 if num_steps == 0 else None, compile, bar
+        ).fault
     elif posterior.trains_globals:
         fault = "the global latents were trained beside the encoder, which understates their spread"
     loss.bind(posterior)

@@ -14,7 +14,7 @@ from ..guides.flows import AutoFlow
 from ..guides.implicit import AutoImplicit, AutoSemiImplicit
 from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
-from ..joint.planning import can_integrate, fed_joint, large_joint
+from ..joint.planning import can_integrate, fed_joint, large_joint, needs_encoder, not_independent
 from ..joint.program import Program
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
@@ -62,7 +62,7 @@ def joint_and_guide(
     if guide is not None:
         return _joint_for_written(program, joint, is_fed=batches is not None), guide
     kind = wanted.default_guide if isinstance(wanted, Loss) else AutoFlow
-    if joint is not None and joint.row_layout.dim and not can_integrate(joint):
+    if joint is not None and joint.row_layout.dim and needs_encoder(joint):
         family = {AutoImplicit: "implicit", AutoSemiImplicit: "semi_implicit"}.get(kind, "realnvp")
         return joint, AutoAmortized(program.model, family)
     if joint is None or not (can_integrate(joint) or batches is not None):
@@ -71,7 +71,9 @@ def joint_and_guide(
 
 
 def _joint_for_written(program: Program, joint: RowJoint | None, is_fed: bool) -> LogJoint:
-    if joint is not None and not joint.row_layout.axes:
+    if joint is not None and joint.is_coupled and is_fed:
+        raise not_independent(joint)
+    if joint is not None and not (joint.row_layout.axes or joint.is_coupled):
         return joint
     if joint is None or not is_fed:
         return LogJoint.of(program)

@@ -29,7 +29,7 @@ from ..joint.layout import inspect
 from ..joint.log_joint import collect
 from ..joint.planning import on_other_rows
 from ..joint.prediction import log_likelihood, predict
-from ..joint.program import Program, seeded
+from ..joint.program import seeded
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..objectives.base import assign
@@ -147,20 +147,20 @@ class FitResult:
             model_kwargs: New keyword arguments.
             sites: Only these sites.
             fresh: Latent sites to draw from their prior, such as the effects of new groups. With
-                new arguments, discrete sites in a plate or a chain always are.
+                new arguments, discrete sites in a plate or a chain always are, and so are an
+                encoder's.
             seed: As for ``sample``.
         """
         joint = self._posterior.joint
-        program = replace(
-            joint.program,
-            args=args or joint.program.args,
-            kwargs={**joint.program.kwargs, **(model_kwargs or {})},
-        )
+        program = joint.program.called_with(args, model_kwargs or {})
         latents = [*joint.latent_names, *joint.layout.discrete]
         fresh = _names("fresh", fresh, latents) if fresh else []
         if not joint.program.equals(program):
             fresh += [name for name, site in joint.layout.discrete.items() if site.is_local]
-            fresh += joint.row_layout.local if isinstance(joint, RowJoint) else []
+        if isinstance(self._posterior, AmortizedPosterior) and not joint.program.equals(
+            program, True
+        ):
+            fresh += self._posterior.joint.row_layout.local
         is_streamed = isinstance(joint, RowJoint) and isinstance(joint.rows, Feed)
         whole = joint.plain(joint.example) if is_streamed and args else joint.whole()  # type: ignore[attr-defined]
         kept = [name for name in latents if name not in fresh]
@@ -287,8 +287,7 @@ class FitResult:
         posterior = self._posterior
         if not isinstance(posterior, AmortizedPosterior):
             raise TypeError(f"{method} needs an encoder. Fit with guide=AutoAmortized(model).")
-        program = Program(posterior.joint.program.model, args, dict(kwargs or {}))
-        return posterior, on_other_rows(posterior.joint, program)
+        return posterior, on_other_rows(posterior.joint, args, kwargs or {})
 
     def _record(self, outcome: Outcome) -> None:
         self._outcome = outcome

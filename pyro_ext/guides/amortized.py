@@ -112,18 +112,29 @@ class AutoAmortized(FramedGuide):
         self.own_encoder = (encoder,)  # In a tuple, so that only the posterior holds it.
         self.shared_guide: tuple[AutoFlow, ...] = ()
 
-    @torch.no_grad()
     def infer(self, n: int, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """``n`` draws of each site for new rows, with no refitting. Takes the model's arguments."""
         require_count("n", n)
+        return self.draws_given(n, None, args, kwargs)
+
+    @torch.no_grad()
+    def draws_given(
+        self, n: int, names: list[str] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Tensor]:
         posterior = self.posterior
-        joint = on_other_rows(posterior.joint, Program(self.model, args, kwargs))
-        return collect((posterior.sites(x, None, joint) for x in posterior.draws(n)), n)
+        joint = on_other_rows(posterior.joint, args, kwargs) if args or kwargs else None
+        return collect((posterior.sites(x, names, joint) for x in posterior.draws(n)), n)
+
+    def rows_for(self, program: Program) -> Program | None:
+        posterior = self.posterior
+        if posterior.joint.program.equals(program, or_none=True):
+            return posterior.joint.program
+        return None if posterior.inputs.are_missing(program) else program
 
     def log_likelihood(self, *args: Any, num_draws: int = 1000, **kwargs: Any) -> Tensor:
         """For each of the rows in the model's arguments, a lower bound on its log-likelihood."""
         require_count("num_draws", num_draws)
-        joint = on_other_rows(self.posterior.joint, Program(self.model, args, kwargs))
+        joint = on_other_rows(self.posterior.joint, args, kwargs)
         return self.posterior.log_likelihood(joint, num_draws)
 
     def is_rebuildable(self) -> bool:

@@ -14,6 +14,7 @@ from ..families.explicit import ExplicitFamily
 from ..families.family import Family, LogDensity, ValueAndScore, value_and_score
 from ..families.semi_implicit import SemiImplicitFamily
 from ..joint.batches import Batch
+from ..joint.planning import FEW_PARAMETERS
 from ..joint.row_evidence import RowEvidence, weigh_rows
 from ..joint.row_joint import RowJoint
 from ..objectives.base import Estimate, Objective, path_log_prob
@@ -47,6 +48,7 @@ class AmortizedPosterior(Posterior):
         self.shared, self.encoder, self.inputs = shared, encoder, inputs
         self.kl_annealing, self.learns_model = kl_annealing, not is_collapsed
         self.trains_globals = self.joint.row_layout.has_globals and not is_collapsed
+        self.has_networks = sum(map(torch.numel, self.joint.layout.leaves)) > FEW_PARAMETERS
         self.register_buffer("steps", family.base.origin.new_zeros(()))
         self.register_buffer("is_collapsed", self.growths + is_collapsed)
 
@@ -187,7 +189,8 @@ class AmortizedTarget(Target):
         posterior, batch = self.posterior, self.joint.batch
         assert batch is not None
         x, points, log_prob = self._globals(particles)
-        family, kl_weight, shared = posterior.given(batch, x), self._kl_weight(), []
+        context, affine = posterior.encoder(posterior.inputs(self.joint, batch), x)
+        kl_weight, shared = self._kl_weight(), []
 
         def target(z: Tensor) -> Tensor:
             local = z.unflatten(0, (-1, batch.count))
@@ -197,8 +200,18 @@ class AmortizedTarget(Target):
             shared.append(terms.mean())
             return (priors + (data if kl_weight is None else data / kl_weight)).flatten()
 
-        count = particles * batch.count
-        density = _centred(target, family, count) if objective.needs_centring else target
+        def placed(u: Tensor) -> Tensor:
+            z, log_det = affine(u)
+            return target(z) + log_det
+
+        count, family = particles * batch.count, conditioned(posterior.family, context, affine)
+        density: LogDensity = target
+        if objective.needs_centring:
+            density = _centred(target, family, count)
+        elif posterior.has_networks or kl_weight is not None:
+            # The guide is then far from exact, where the path gradient of a narrow row is wild.
+            # As part of the target, the affine map gets its entropy's exact gradient.
+            family, density = conditioned(posterior.family, context), placed
         loss, state = objective(family, density, objective.noise(family, count))
         loss = loss * (batch.weight * batch.count) * (1.0 if kl_weight is None else kl_weight)
         return Estimate(loss + log_prob - shared[-1], [*state, posterior.steps + 1])

@@ -21,12 +21,13 @@ from ..families.family import Family
 from ..flows import Layer
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
-from ..joint.batches import Batch
+from ..joint.batches import Batch, Table
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint
-from ..joint.planning import can_integrate, fed_joint, large_joint
+from ..joint.planning import can_integrate, fed_joint, large_joint, not_independent, saved_joint
 from ..joint.program import Model, Program, seeded
 from ..joint.row_joint import RowJoint
+from ..joint.survey import Survey
 from .discrete import draw_discrete
 from .emission import emit_sites, open_rows
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
@@ -123,15 +124,20 @@ class FramedGuide(AutoContinuous):
         """By rows if the model is large, or as it was when ``state`` was saved."""
         if batches is not None:
             return fed_joint(program, batches, self.init_loc_fn)
-        if self.create_plates is None and (not state or "by_rows" in state):
-            joint = large_joint(program, self.init_loc_fn, slices=in_fit or bool(state))
-            if joint is not None and can_integrate(joint):
-                return joint
+        joint = None
+        if state and "by_rows" in state:
+            joint = saved_joint(program, self.init_loc_fn)
+        elif not state and self.create_plates is None:
+            joint = large_joint(program, self.init_loc_fn, slices=in_fit)
+        if joint is not None and can_integrate(joint):
+            return joint
         return LogJoint.of(program, self.init_loc_fn)
 
     def set_up(self, joint: LogJoint, learn_parameters: bool = False) -> Frame:
         """Start afresh on ``joint``, leaving the previous posterior to whoever holds it."""
         layout = joint.layout
+        if isinstance(joint, RowJoint) and joint.is_coupled:
+            raise not_independent(joint)
         if isinstance(joint, RowJoint) and joint.row_layout.dim and not can_integrate(joint):
             raise UnsupportedModelError(
                 f"Site '{next(iter(joint.row_layout.local))}' cannot be integrated out row by row, "
@@ -233,8 +239,14 @@ class FramedGuide(AutoContinuous):
         plates = dict(plates)
         values, log_det = joint.latents(rows)
         log_prob: Tensor | float = 0.0
-        if isinstance(joint, RowJoint) and joint.row_layout.axes:
-            batch, own = open_rows(joint, Program(self.model, args, kwargs))
+        program: Program | None = Program(self.model, args, kwargs)
+        is_by_rows = isinstance(joint, RowJoint) and bool(joint.row_layout.axes)
+        if program and is_by_rows and poutine.get_mask() is False:
+            program = self.rows_for(program)
+        if program is None:  # With no data of their own, the rows' latents follow their prior.
+            return emit_sites(values, joint.layout, particles, plates)
+        if isinstance(joint, RowJoint) and is_by_rows:
+            batch, own = open_rows(joint, program)
             local, local_log_prob = self.sample_locals(batch, rows)
             plates, weight, row_plate = plates | own, batch.weight, joint.row_layout.plate
             rows, joint = joint.row_layout.merge(rows, local), joint.plain(batch)
@@ -250,6 +262,14 @@ class FramedGuide(AutoContinuous):
                 "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
             )
         return emit_sites(values | discrete, layout, particles, plates, row_plate)
+
+    def rows_for(self, program: Program) -> Program | None:
+        """The data that a prediction's local latents follow: the fit's, if it has as many rows."""
+        joint = self.posterior.joint
+        assert isinstance(joint, RowJoint)
+        plate = joint.row_layout.plate
+        is_as_long = Survey(program, until=plate).size(plate) == joint.rows.count
+        return joint.program if is_as_long and isinstance(joint.rows, Table) else None
 
     def sample_locals(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's local latents given each global point, and their log densities."""
@@ -288,8 +308,14 @@ class FramedGuide(AutoContinuous):
         latents, size = posterior.joint.latent_names, posterior.joint.size
         count = max(1000, min(QUANTILE_DRAWS, QUANTILE_ELEMENTS // size))
         with seeded(0):
-            draws = posterior.sample(count, latents)
+            draws = self.draws_given(count, latents, args, kwargs)
         return {name: marginal_quantiles(draws[name], quantiles) for name in latents}
+
+    def draws_given(
+        self, n: int, names: list[str] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        """Only an encoder's draws depend on the model's arguments."""
+        return self.posterior.sample(n, names)
 
     def ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FramedPosterior:
         """The posterior, set up on these arguments if there is none yet."""

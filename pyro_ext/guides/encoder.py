@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +14,16 @@ from torch import Tensor, nn
 from ..errors import UnsupportedModelError, first_line
 from ..families.conditional import RowAffine
 from ..flows.conditioner import Conditioner
+from ..flows.monotone import soft_clip
 from ..joint.batches import Batch
+from ..joint.program import Program
 from ..joint.row_joint import RowJoint
+from ..joint.survey import MISFITS
 
 Inputs = Callable[..., Tensor | Sequence[Tensor]]
 
 MOST_DIRECT_INPUTS, GLOBAL_HIDDEN_DIM = 256, 64
+WIDEST_LOG_RANGE = 10.0
 
 
 class RowInputs:
@@ -26,7 +31,11 @@ class RowInputs:
 
     def __init__(self, joint: RowJoint, choose: Inputs | None, is_own_encoder: bool) -> None:
         self.choose, self.cut, batch = choose, joint.rows.cut, joint.example
-        self.columns = [column for column in self.cut.columns if column != self.cut.index_column]
+        self.columns = [
+            column
+            for column in self.cut.columns
+            if column != self.cut.index_column and _is_read(joint, column)
+        ]
         self.observed: list[str] = []
         known = self(joint, batch)
         if choose is None and not (known and is_own_encoder):
@@ -41,11 +50,17 @@ class RowInputs:
                 "site in it, or pass inputs=."
             )
 
+    def are_missing(self, program: Program) -> bool:
+        leaves = program.in_order().leaves()[0]
+        return any(leaves[column] is None for column in self.columns)
+
     def __call__(self, joint: RowJoint, batch: Batch) -> list[Tensor]:
         program = batch.program
         if self.choose is None:
             leaves = program.leaves()[0]
             tensors = [leaves[column] for column in self.columns]
+            if any(tensor is None for tensor in tensors):
+                raise TypeError("The encoder reads the rows' data, so none of them may be None.")
         else:
             chosen = self.choose(*program.args, **program.kwargs)
             tensors = list(chosen) if isinstance(chosen, tuple | list) else [chosen]
@@ -55,6 +70,20 @@ class RowInputs:
             raise ValueError("inputs must give tensors with the rows along their first dimension.")
         data = joint.data_of(batch) if self.observed else {}
         return [*tensors, *(data[name] for name in self.observed)]
+
+
+@torch.no_grad()
+def _is_read(joint: RowJoint, column: int) -> bool:
+    """False for an argument that the model ignores, such as the label that a loader adds."""
+    batch, joint = joint.example, joint.replace(noise_seed=0)
+    leaves = batch.program.leaves()[0]
+    without = batch.program.with_leaves([*leaves[:column], None, *leaves[column + 1 :]])
+    point, local = joint.random_point(batch)
+    try:
+        terms = joint.terms(replace(batch, program=without), point, local)
+    except (*MISFITS, AttributeError):
+        return True
+    return not all(map(torch.equal, terms, joint.terms(batch, point, local)))
 
 
 def _same_numbers(a: Tensor, b: Tensor) -> bool:
@@ -160,7 +189,8 @@ class RowEncoder(nn.Module):
             outputs = outputs.repeat(turns, 1) + shift + F.linear(x, self.global_slopes)
         loc, log_scale, mixing, context = outputs.split(self.sizes, 1)
         if not is_placed:
-            loc, log_scale = self.centre + self.spread * loc, self.log_width + log_scale
+            loc = self.centre + self.spread * loc
+            log_scale = self.log_width + soft_clip(log_scale, WIDEST_LOG_RANGE)
         dim = self.sizes[0]
         lower = mixing.unflatten(1, (dim, dim)) * dim**-0.5 if self.sizes[2] else None
         return context, RowAffine(loc, log_scale, lower)

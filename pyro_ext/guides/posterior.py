@@ -27,7 +27,7 @@ from ..joint.smoothness import has_jumps
 from ..objectives.base import Estimate, Objective, path_log_prob
 
 DRAW_CHUNK_ELEMENTS, JUMP_DRAWS = 2**20, 512
-ANCHOR_DRAWS, ROWS_PER_LATENT, MOST_RAISED_ROWS = 256, 32, 4096
+ANCHOR_DRAWS, FEWEST_ROWS, ROWS_PER_LATENT, MOST_RAISED_ROWS = 256, 1024, 32, 4096
 
 Refinement = Callable[[Tensor], Tensor]
 
@@ -162,8 +162,9 @@ class Target:
         joint = self.joint
         if not isinstance(joint, RowJoint):
             return itertools.repeat(None)
-        wanted = min(ROWS_PER_LATENT * joint.layout.dim, MOST_RAISED_ROWS)
-        return joint.rows.stream(max(joint.rows.batch_size, wanted))
+        affordable = joint.budget * joint.rows.count // (4 * joint.sweep_elements)
+        wanted = max(FEWEST_ROWS, min(ROWS_PER_LATENT * joint.layout.dim, MOST_RAISED_ROWS))
+        return joint.rows.stream(max(joint.rows.batch_size, min(wanted, affordable)))
 
     def on(self, batch: Batch | None, is_traced: bool = True) -> Target:
         if batch is None or not isinstance(self.joint, RowJoint):

@@ -21,7 +21,7 @@ class DataWatch:
     """
 
     def __init__(self, program: Program | None = None) -> None:
-        self.latest, self.versions, self.is_checked = program, _versions(program), True
+        self.latest, self.versions, self.is_checked = program, program and program.versions(), True
 
     def sees_new_data(
         self, posterior: Posterior, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -46,18 +46,12 @@ class DataWatch:
         if (
             self.latest is None
             or not program.is_call(self.latest)
-            or _versions(program) != self.versions
+            or program.versions() != self.versions
         ):
-            self.latest, self.versions, self.is_checked = program, _versions(program), False
+            self.latest, self.versions, self.is_checked = program, program.versions(), False
             return False
         was_checked, self.is_checked = self.is_checked, True
         return not was_checked and not _suits(Target(posterior, joint, program))
-
-
-def _versions(program: Program | None) -> list[int]:
-    """These rise when a tensor is written in place."""
-    leaves = [] if program is None else program.leaves()[0]
-    return [x._version for x in leaves if torch.is_tensor(x) and not x.is_inference()]
 
 
 @torch.no_grad()

@@ -103,6 +103,13 @@ class Rows:
         """A batch of about ``count`` rows that stands for all."""
         raise NotImplementedError
 
+    def part_of(self, batch: Batch, chosen: Tensor) -> Batch:
+        """The ``chosen`` rows of one of these batches."""
+        program, cut = batch.program, self.cut
+        if cut.is_indexed:
+            return cut.batch(program, len(chosen), 1.0, program.rows[cut.plates[0]][chosen])
+        return Table(program, cut, batch.count, batch.count).take(chosen)
+
     def sweep(self, size: int) -> Iterator[Batch]:
         """Each row once, in order and about ``size`` at a time.
 
@@ -132,7 +139,7 @@ class Table(Rows):
         self.program, self.feed = program, feed
         self.leaves = program.leaves()[0]
         self.device = program.like().device
-        for column in cut.columns if cut.is_divisible else ():
+        for column in () if cut.is_indexed or self.is_whole else cut.columns:
             if 0 < self.leaves[column].stride(0) < self.leaves[column].stride(-1):
                 # As from a data frame. Gathering rows from it would be twenty times as slow.
                 self.leaves[column] = self.leaves[column].contiguous()
@@ -276,11 +283,20 @@ class Feed(Rows):
         return Table(program, self.cut, self.count, self.batch_size, self.weight, feed)
 
     def _call(self, batch: Any) -> Program:
-        program = self.shared
+        program = replace(self.shared, keywords=self.shared.kwargs)
         if isinstance(batch, Mapping):
-            return replace(program, kwargs={**batch, **program.kwargs}).in_order()
-        parts = batch if isinstance(batch, tuple | list) else (batch,)
-        return replace(program, args=(*parts, *program.args)).in_order()
+            call, parts = replace(program, kwargs={**batch, **program.kwargs}), batch
+        else:
+            parts = batch if isinstance(batch, tuple | list) else (batch,)  # type: ignore[assignment]
+            call = replace(program, args=(*parts, *program.args))
+        try:
+            return call.in_order()
+        except TypeError as failure:
+            raise TypeError(
+                f"A batch has {len(parts)} part(s), which do not suit the model's arguments "
+                f"{program.signature}: {failure}. Give the model an argument for each part, even "
+                "for a label that it ignores."
+            ) from None
 
     def _columns(self, call: Program) -> dict[int, Tensor]:
         """The batch's tensors that are as long as its first."""

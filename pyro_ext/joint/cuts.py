@@ -151,8 +151,9 @@ def _refuse_scaling_by_hand(survey: Survey, other: Survey, plates: list[str], fe
 
 def table_like(rows: Rows, program: Program) -> Table:
     """Other data for the same model, cut in the same way."""
-    program, cut = program.in_order(), replace(rows.cut, others={})
-    columns = [program.leaves()[0][column] for column in cut.columns]
+    program, leaves = program.in_order(), program.in_order().leaves()[0]
+    present = tuple(column for column in rows.cut.columns if leaves[column] is not None)
+    cut, columns = replace(rows.cut, others={}, columns=present), [leaves[c] for c in present]
     if not all(torch.is_tensor(column) and column.dim() for column in columns):
         raise TypeError("Pass a tensor for each argument that held rows when the guide was set up.")
     if len({len(column) for column in columns}) > 1 or (columns and not len(columns[0])):

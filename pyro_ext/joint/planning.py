@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedModelError
-from .batches import Rows, Table
+from ..errors import UnsupportedModelError, first_line
+from .batches import Batch, Rows, Table
 from .cuts import rows_fed, table_like, tables_of
 from .densities import Message
 from .layout import InitFn, Layout, check_data
@@ -23,14 +22,14 @@ from .row_terms import RowLayout
 from .supports import bijection_onto
 from .survey import MISFITS, Survey
 
-INSPECTED_ROWS = 48
+INSPECTED_ROWS, COMPARED_ROWS = 48, 256
 # Below both, a model is quicker whole.
 MANY_OBSERVATIONS, MANY_LOCALS = 20_000, 2000
 FEW_PARAMETERS = 200
 
 
 def large_joint(
-    program: Program, init_loc_fn: InitFn | None, slices: bool = True
+    program: Program, init_loc_fn: InitFn | None, slices: bool = True, any_size: bool = False
 ) -> RowJoint | None:
     """The joint by rows, if the model is large and can be cut up.
 
@@ -49,6 +48,8 @@ def large_joint(
         )
 
     def is_large(plate: str) -> bool:
+        if any_size:
+            return bool(survey.within(plate))
         is_partial = survey.length(plate) < survey.size(plate)
         return ((is_partial or slices) and elements(plate, "continuous") > MANY_LOCALS) or (
             is_partial and elements(plate) > MANY_OBSERVATIONS
@@ -60,9 +61,14 @@ def large_joint(
                 joint = row_joint(program, table, init_loc_fn)
             except NotByRowsError:
                 continue
-            if joint.row_layout.dim or table.cut.is_indexed:
+            if joint.row_layout.dim or table.cut.is_indexed or any_size:
                 return joint
     return None
+
+
+def saved_joint(program: Program, init_loc_fn: InitFn | None) -> RowJoint | None:
+    """The joint by rows, of a model that ran so before. It may be small, and have had batches."""
+    return large_joint(program, init_loc_fn) or large_joint(program, init_loc_fn, any_size=True)
 
 
 def local_joint(program: Program, init_loc_fn: InitFn | None, slices: bool) -> RowJoint:
@@ -93,17 +99,28 @@ def fed_joint(program: Program, batches: Iterable[Any], init_loc_fn: InitFn | No
     return row_joint(rows.program, rows, init_loc_fn, is_fed=True)
 
 
-def on_other_rows(joint: RowJoint, program: Program) -> RowJoint:
+def on_other_rows(joint: RowJoint, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> RowJoint:
+    """The keywords of the fit hold, bar those that held its rows."""
+    old, count = joint.program.in_order(), joint.rows.count
+    keywords = {
+        name: value
+        for name, value in (old.keywords or {}).items()
+        if not (torch.is_tensor(value) and value.shape[:1] == (count,))
+    }
+    program = Program(old.model, kwargs=keywords).called_with(args, kwargs)
     joint = joint.replace(program=program, rows=table_like(joint.rows, program), state=RowState())
     _check_every_row(joint)
     return joint
 
 
+def needs_encoder(joint: RowJoint) -> bool:
+    """Whether sweeps cannot find a frame: a network's weights need stochastic steps."""
+    parameters, dim = sum(map(torch.numel, joint.layout.leaves)), joint.row_layout.dim
+    return parameters > FEW_PARAMETERS or dim > MOST_LOCAL_DIM or bool(joint.is_random and dim)
+
+
 def can_integrate(joint: RowJoint) -> bool:
-    """Whether a frame can be found by sweeps: a network's weights need stochastic steps."""
-    parameters = sum(map(torch.numel, joint.layout.leaves))
-    is_smooth = not (joint.is_random and joint.row_layout.dim)
-    return parameters <= FEW_PARAMETERS and joint.row_layout.dim <= MOST_LOCAL_DIM and is_smooth
+    return not (joint.is_coupled or needs_encoder(joint))
 
 
 def no_local_latent() -> UnsupportedModelError:
@@ -125,14 +142,9 @@ def row_joint(
         small = LogJoint.of(example.program, init_loc_fn)
     shapes = RowLayout(small.layout, rows.cut.plates[0], Survey(example.program))
     _refuse_what_rows_cannot_do(small, shapes, rows)
-    layout = shapes.shared
-    if not isinstance(rows, Table):  # Deterministic sites can be found only from all rows at once.
-        layout.order = [
-            x for x in layout.order if x in small.layout.latents or x in layout.discrete
-        ]
     joint = RowJoint(
         program,
-        layout,
+        shapes.shared,
         loop_reason=small.loop_reason,
         is_random=small.is_random,
         rows=rows,
@@ -140,9 +152,25 @@ def row_joint(
         example=example,
         state=RowState(),
     )
-    _require_independent_rows(joint, is_fed)
     _check_every_row(joint)
+    try:
+        with seeded(0):
+            joint = _with_dependence(joint, is_fed)
+    except NotByRowsError:
+        raise
+    except MISFITS as failure:
+        raise _sized_by_batch(first_line(failure)) from failure
+    if not isinstance(rows, Table):  # Other deterministic sites need all rows at once.
+        known = {*small.layout.latents, *small.layout.discrete, *joint.derived}
+        joint.layout.order = [name for name in joint.layout.order if name in known]
     return joint
+
+
+def _sized_by_batch(symptom: str) -> NotByRowsError:
+    return NotByRowsError(
+        f"The model changes with the rows in its batch ({symptom}). Pass sizes, such as the number "
+        "of groups, as arguments, and do not compute them from a batch."
+    )
 
 
 @torch.no_grad()
@@ -171,36 +199,65 @@ def _refuse_what_rows_cannot_do(small: LogJoint, shapes: RowLayout, rows: Rows) 
         )
 
 
-def _require_independent_rows(joint: RowJoint, is_fed: bool) -> None:
-    """Half of the example's rows must have the same terms by themselves, and change no others."""
-    batch, shapes, cut = joint.example, joint.row_layout, joint.rows.cut
-    points = joint.layout.flatten(lambda latent: latent.initial)[None]
-    points = points + 0.1 * torch.randn_like(points) * joint.layout.flatten(
-        lambda x: x.spread
-    ).clamp(max=1)
-    spread = shapes.typical("spread").clamp(max=1)
-    local = joint.typical_locals(batch, points)
-    local = local + spread * torch.randn_like(local)
-    fixed, half = joint.replace(noise_seed=0), max(1, batch.count // 2)
-    with torch.no_grad():
-        whole = fixed.terms(batch, points, local)
-        moved = fixed.terms(
-            batch, points, torch.cat([local[:, :half], local[:, half:] + spread], 1)
+@torch.no_grad()
+def _with_dependence(joint: RowJoint, is_trusted: bool) -> RowJoint:
+    """Compare many rows with a few of them by themselves, shuffled, and among other latents."""
+    rows, fixed = joint.rows, joint.replace(noise_seed=0)
+    # Only all rows show what slicing a model, unasked, would change.
+    is_asked = is_trusted or rows.cut.is_indexed or not isinstance(rows, Table)
+    batch = rows.some(COMPARED_ROWS if is_asked else rows.count)
+    point, local = joint.random_point(batch)
+    chosen = torch.randperm(batch.count, device=local.device)[: min(5, max(1, batch.count // 2))]
+    moved = local + joint.row_layout.typical("spread").clamp(max=1)
+    moved[:, chosen] = local[:, chosen]
+    trials = [(batch, moved, chosen)]
+    if rows.cut.is_divisible:
+        trials.append((rows.part_of(batch, chosen), local[:, chosen], slice(None)))  # type: ignore[arg-type]
+    shared, priors, data = fixed.terms(batch, point, local)
+    derived, values = _derived(joint), _deterministic(joint, batch, point, local)
+    is_coupled = False
+    for other, other_local, same_rows in trials:
+        other_values = _deterministic(joint, other, point, other_local)
+        derived = {name for name in derived if _agree(values[name], other_values[name])}
+        if other is not batch and joint.is_random:
+            continue
+        other_shared, other_priors, other_data = fixed.terms(other, point, other_local)
+        # A second plate over the rows, or a model that scales for itself, changes these rightly.
+        may_differ = other is not batch and (len(rows.cut.plates) > 1 or rows.cut.is_indexed)
+        if not (may_differ or _agree(shared, other_shared)):
+            raise not_independent(joint)
+        is_coupled |= not _agree(
+            (priors + data)[:, chosen], (other_priors + other_data)[:, same_rows]
         )
-        pairs = [(whole[0], moved[0]), (whole[2][:, :half], moved[2][:, :half])]
-        if cut.is_divisible and not cut.is_indexed and not joint.is_random:
-            table = Table(replace(batch.program, scales={}), cut, batch.count, half)
-            part = fixed.terms(table.take(torch.arange(half)), points, local[:, :half])
-            pairs += [(whole[0], part[0])] if len(cut.plates) == 1 else []
-            pairs += [] if is_fed else [((whole[1] + whole[2])[:, :half], part[1] + part[2])]
-    if is_fed or cut.is_indexed:
-        del pairs[1]  # The user has chosen these batches, be it with batch normalisation.
-    if not all(torch.allclose(a, b, rtol=1e-4, atol=1e-4, equal_nan=True) for a, b in pairs):
-        raise NotByRowsError(
-            f"The rows of plate '{shapes.plate}' are not independent: a site outside it uses them, "
-            "or one row's density uses other rows. Move such sites into the plate, and compute "
-            "statistics of the data beforehand. With batch normalisation, pass batches= to fit."
-        )
+    if is_coupled and not is_asked:
+        raise not_independent(joint)
+    return joint.replace(is_coupled=is_coupled, derived=frozenset(derived))
+
+
+def _derived(joint: RowJoint) -> set[str]:
+    full, plate = joint.row_layout.full, joint.row_layout.plate
+    names = set(full.order) - full.latents.keys() - full.discrete.keys()
+    return {x for x in names if all(frame.name != plate for frame in full.placings[x].plates)}
+
+
+def _deterministic(
+    joint: RowJoint, batch: Batch, point: Tensor, local: Tensor
+) -> dict[str, Tensor]:
+    names = _derived(joint)
+    return joint.plain(batch).sites(joint.row_layout.merge(point, local), names) if names else {}
+
+
+def _agree(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=2e-5, atol=2e-5, equal_nan=True)
+
+
+def not_independent(joint: RowJoint) -> NotByRowsError:
+    return NotByRowsError(
+        f"The rows of plate '{joint.row_layout.plate}' are not independent: a site outside it uses "
+        "them, or a row's density uses other rows or its own position. Move such sites into the "
+        "plate, and pass times and statistics of the data as arguments. With batch normalisation, "
+        "pass batches= to fit and use AutoAmortized."
+    )
 
 
 class _Checker(Visitor):
@@ -213,7 +270,14 @@ class _Checker(Visitor):
     def latent(self, site: Message) -> Tensor:
         if site["name"] in self.layout.discrete:
             return self.layout.discrete[site["name"]].initial.clone()
-        return bijection_onto(site["fn"])(self.layout.latents[site["name"]].initial.clone())
+        latent, fn = self.layout.latents.get(site["name"]), site["fn"]
+        if latent is None:
+            raise TypeError(
+                f"The data at site '{site['name']}' are needed here, and may not be None."
+            )
+        if latent.shape != fn.batch_shape + fn.event_shape:
+            raise _sized_by_batch(f"the shape of site '{site['name']}' does")
+        return bijection_onto(fn)(latent.initial.clone())
 
     def observed(self, site: Message) -> None:
         check_data(site, self.layout.validated.get(site["name"], False))

@@ -85,6 +85,9 @@ class Program:
     scales: Mapping[str, float] = field(default_factory=dict)
     """How often a row of these plates counts, whatever their sizes say."""
 
+    keywords: Mapping[str, Any] | None = None
+    """The user's own ``kwargs``, once ``in_order`` has moved them."""
+
     def run(self, visitor: Visitor, validate: bool = False) -> None:
         """Run the model once, hidden from any handlers around the caller."""
         visitor.program = self
@@ -109,23 +112,50 @@ class Program:
             and all(other.kwargs[name] is value for name, value in self.kwargs.items())
         )
 
-    def equals(self, other: Program) -> bool:
-        """Whether both pass equal values, be it by position or by name."""
+    def equals(self, other: Program, or_none: bool = False) -> bool:
+        """Whether both pass equal values, be it by position or by name.
+
+        With ``or_none``, ``other`` may leave out data.
+        """
         if self.is_call(other):
             return True
         (ours, shape), (theirs, other_shape) = (each.in_order().leaves() for each in (self, other))
-        return shape == other_shape and all(map(_equal, ours, theirs))
+        return shape == other_shape and all(
+            _equal(a, b) or (or_none and b is None) for a, b in zip(ours, theirs, strict=True)
+        )
+
+    @property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(getattr(self.model, "forward", self.model))
 
     def in_order(self) -> Program:
         """The same call, with each argument in one place however it was passed."""
-        signature = inspect.signature(getattr(self.model, "forward", self.model))
-        bound = signature.bind(*self.args, **self.kwargs)
+        bound = self.signature.bind(*self.args, **self.kwargs)
         bound.apply_defaults()
-        return replace(self, args=bound.args, kwargs=dict(sorted(bound.kwargs.items())))
+        keywords = self.kwargs if self.keywords is None else self.keywords
+        kwargs = dict(sorted(bound.kwargs.items()))
+        return replace(self, args=bound.args, kwargs=kwargs, keywords=keywords)
+
+    def called_with(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Program:
+        """New ``args``, if any, replace the old. Keywords hold unless they are given again."""
+        if not args:
+            bound = self.signature.bind_partial(*self.args)
+            named = {name: value for name, value in kwargs.items() if name in bound.arguments}
+            bound.arguments.update(named)
+            others = {name: value for name, value in kwargs.items() if name not in named}
+            return replace(self, args=bound.args, kwargs={**self.kwargs, **others})
+        given = self.signature.bind_partial(*args).arguments
+        keywords = self.kwargs if self.keywords is None else self.keywords
+        kept = {name: value for name, value in keywords.items() if name not in given}
+        return replace(self, args=args, kwargs={**kept, **kwargs})
 
     def leaves(self) -> tuple[list[Any], TreeSpec]:
         """The arguments, taken out of any lists and dictionaries."""
         return tree_flatten((self.args, dict(self.kwargs)))
+
+    def versions(self) -> list[int]:
+        """These rise when a tensor is written in place."""
+        return [x._version for x in self.leaves()[0] if torch.is_tensor(x) and not x.is_inference()]
 
     def like(self) -> Tensor:
         """A tensor with the dtype and device of the data."""

@@ -25,7 +25,7 @@ MOST_LOCAL_DIM, MOST_ITERATIONS = 64, 30
 # Gauss-Hermite nodes along each coordinate, by dimension and level.
 GRIDS = {1: (3, 7, 15, 31, 63), 2: (3, 5, 9, 15, 25), 3: (3, 4, 6, 9, 12)}
 LEVELS = 5
-CLOSE, FLATTEST = 0.02, 0.01
+CLOSE, FLATTEST, RESOLUTION = 0.02, 0.01, 8
 
 
 class RowGaussian(NamedTuple):
@@ -144,11 +144,20 @@ def nodes_of(dim: int, level: int) -> tuple[Tensor, Tensor]:
 
 
 def integrate(density: RowDensity, gaussian: RowGaussian, level: int) -> Tensor:
-    """The log of each row's integral. Its gradient is the density's, averaged over the row."""
+    """The log of each row's integral. Its gradient is the density's, averaged over the row.
+
+    It is NaN for a row that is too narrow for its dtype to hold separate nodes.
+    """
     nodes, logs = (part.to(gaussian.loc) for part in nodes_of(gaussian.loc.shape[-1], level))
-    values = density(gaussian(nodes))
-    values = torch.where(values.isnan(), -math.inf, values)
-    return (values + logs[:, None, None]).logsumexp(0) + gaussian.log_det
+    points, widths = gaussian(nodes), gaussian.scale.diagonal(0, -2, -1)
+    values = density(points)
+    values = torch.where(values.isnan(), -math.inf, values) + logs[:, None, None]
+    if len(nodes[0]) == 1:
+        # Rounding moves the nodes of a narrow row, and so does for every row alike.
+        moved = (points - gaussian.loc) / widths
+        values = values + (moved[..., 0] ** 2 - nodes[:, None] ** 2) / 2
+    is_resolved = (widths > RESOLUTION * torch.finfo(widths.dtype).eps * gaussian.loc.abs()).all(-1)
+    return torch.where(is_resolved, values.logsumexp(0) + gaussian.log_det, math.nan)
 
 
 @torch.no_grad()

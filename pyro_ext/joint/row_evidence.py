@@ -68,7 +68,8 @@ def _student(mean: Tensor, covariance: Tensor, count: int) -> tuple[Tensor, Tens
         offsets = scales * noise
     else:
         ridge = 1e-4 * covariance.diagonal(0, -2, -1).diag_embed()
-        root = torch.linalg.cholesky_ex(covariance + ridge).L
+        root, failure = torch.linalg.cholesky_ex(covariance + ridge)
+        root = torch.where(failure[:, None, None] == 0, root, (1e4 * ridge).sqrt())
         scales, offsets = root.diagonal(0, -2, -1), torch.einsum("rij,nrj->nri", root, noise)
     constant = math.lgamma((degrees + dim) / 2) - math.lgamma(degrees / 2)
     constant -= dim / 2 * math.log(degrees * math.pi)

@@ -14,6 +14,7 @@ from ..families.family import value_and_score
 from .batches import Batch, Rows, Table
 from .evaluation import FlatEvaluation, total
 from .log_joint import LogJoint, collect
+from .program import forked
 from .quadrature import RowDensity, RowGaussian, adapt, integrate, nodes_of, resample
 from .row_terms import RowEvaluation, RowLayout
 
@@ -41,6 +42,8 @@ class RowState:
     """Whether rows have further modes, which the quadrature does not reach."""
     anchors: list[Tensor] = dataclasses.field(default_factory=list)
     """A point near each mode, with the exact log joint and its gradient there."""
+    witness: list[float] | None = None
+    is_stale: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,10 @@ class RowJoint(LogJoint):
     example: Batch
     """The few rows that were inspected."""
     state: RowState
+    derived: frozenset[str] = frozenset()
+    """Deterministic sites that no row affects."""
+    is_coupled: bool = False
+    """Whether a row's terms depend on its batch, as under batch normalisation."""
     batch: Batch | None = None
     iterations: int | None = None
     """A fixed number of Newton steps for each row."""
@@ -87,7 +94,12 @@ class RowJoint(LogJoint):
 
     @property
     def judged_sites(self) -> list[str]:
-        return [name for name in self.latent_names if name not in self.row_layout.local]
+        """The global latents, and the deterministic sites that follow from them alone."""
+        return [
+            name
+            for name in self.layout.order
+            if name in self.layout.latents or name in self.derived
+        ]
 
     def __call__(self, points: Tensor, nudges: Tensor | None = None) -> Tensor:
         if self.batch is not None:
@@ -113,9 +125,26 @@ class RowJoint(LogJoint):
 
     def on_batch(self, batch: Batch, is_traced: bool) -> RowJoint:
         """For one step. A batch with no positions among this joint's rows may be of other data."""
-        is_anchored = bool(self.state.anchors) and (is_traced or batch.positions is not None)
+        is_anchored = bool(self.state.anchors) and (
+            is_traced or (batch.positions is not None and self._anchors_hold())
+        )
         iterations = TRACED_ITERATIONS if is_traced else None
         return self.replace(batch=batch, iterations=iterations, is_anchored=is_anchored)
+
+    @torch.no_grad()
+    def _anchors_hold(self) -> bool:
+        """Between steps of SVI the model or its data may change. Anchor anew once they rest."""
+        state, (points, *_) = self.state, self.state.anchors
+        if not self.rows.cut.is_indexed or self.layout.leaves:
+            return False
+        terms = self.terms(self.example, points, self.typical_locals(self.example, points))
+        witness = [float(term.sum()) for term in terms] + self.program.versions()
+        if witness != state.witness:
+            state.witness, state.is_stale = witness, True
+        elif state.is_stale:
+            self.anchor(points)
+            state.is_stale = False
+        return not state.is_stale
 
     @torch.no_grad()
     def anchor(self, points: Tensor) -> None:
@@ -186,6 +215,15 @@ class RowJoint(LogJoint):
     def typical_locals(self, batch: Batch, points: Tensor) -> Tensor:
         return self.row_layout.typical("initial").expand(len(points), batch.count, -1)
 
+    def random_point(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """One global point and its locals, near their initial values. No generator moves."""
+        point = self.layout.flatten(lambda latent: latent.initial)[None]
+        spread = self.layout.flatten(lambda latent: latent.spread).clamp(max=1)
+        local, widths = self.typical_locals(batch, point), self.row_layout.typical("spread")
+        with forked():
+            point = point + 0.1 * spread * torch.randn_like(point)
+            return point, local + widths.clamp(max=1) * torch.randn_like(local)
+
     def whole(self) -> LogJoint:
         return self.plain()
 
@@ -221,7 +259,7 @@ class RowJoint(LogJoint):
 
     def latents(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Of the global latents."""
-        names = self.judged_sites
+        names = [name for name in self.latent_names if name not in self.row_layout.local]
 
         def latents(point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
             run = self.run(point, last=names[-1])

@@ -45,6 +45,8 @@ class Loss(ELBO, nn.Module):
     needs: ClassVar[type[Family]]
     default_guide: ClassVar[type[FramedGuide]]
     sees_jumps = False
+    warm_up: ClassVar[type[Loss] | None] = None
+    """The loss that ``fit`` trains on first."""
     saved_options: ClassVar[tuple[str, ...]] = ()
     """The arguments that a saved result records, each kept in an attribute of its own name."""
     usual_particles = 128

@@ -73,6 +73,7 @@ class VariationalContrastiveDivergence(Loss):
 
     is_bound, needs, default_guide = False, ExplicitFamily, AutoFlow
     saved_options = ("hmc_iterations", "leapfrog_steps")
+    warm_up = PathGradientELBO  # Far from the posterior its gradient is cheaper and clearer.
     usual_particles, pace, head_pace, rounds = 64, 0.5, 0.1, 3
 
     def __init__(
