@@ -16,6 +16,7 @@ import pyro_ext
 from pyro_ext import AutoAmortized, UnsupportedModelError
 from pyro_ext.errors import NoDensityError
 from pyro_ext.families.family import value_and_score
+from pyro_ext.fitting.networks import minimise
 from pyro_ext.joint.program import seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -261,6 +262,31 @@ def test_pyros_losses_refuse_a_family_with_no_density(family):
     with pytest.raises(NoDensityError, match="ELBO"):
         Trace_ELBO().loss(linear, guide, X)
     assert Predictive(linear, guide=guide, num_samples=2)(NEW)["z"].shape == (2, 10, 2)
+
+
+def test_new_rows_get_the_fits_keywords_and_need_no_label():
+    def model(x, label=None, loadings=None):
+        linear(x, torch.zeros(3, 2) if loadings is None else loadings)
+
+    batches = [(x, torch.arange(len(x))) for x in X.split(100)]
+    result = fit(
+        model, batches=batches, model_kwargs={"loadings": LOADINGS}, guide=small(model), num_steps=0
+    )
+    assert_close(result.log_likelihood(NEW), MARGINAL.log_prob(NEW), atol=0.08, rtol=0)
+    assert result.guide.median(NEW)["z"].shape == (10, 2)
+
+
+def test_a_network_that_diverges_goes_back_and_takes_smaller_steps():
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(layer.weight)
+
+    def loss(x):
+        """Its minimum is at 0.2, and momentum carries full steps past a cliff at 0.21."""
+        return (layer.weight.sum() - 0.2).abs() + 0 * (0.21 - layer.weight.sum()).sqrt()
+
+    losses = torch.tensor(minimise(loss, layer, (X,), num_steps=400, progress=False))
+    assert losses.isnan().any()
+    assert losses[-1] < 0.01
 
 
 def only_global(x):

@@ -154,7 +154,7 @@ def test_skewed_rows_keep_their_order_under_a_shuffling_loader(tmp_path):
     assert result.converged
     for name, moments in zip(("scale", "rate"), skewed_moments(counts), strict=True):
         assert_moments(draws[name], *moments)
-    assert result.predict(3, torch.zeros(7))["rate"].shape == (3, 7)
+    assert result.predict(3, torch.zeros(7), fresh="rate")["rate"].shape == (3, 7)
     result.save(tmp_path / "fit.pt")
     loaded = pyro_ext.load(tmp_path / "fit.pt", skewed, counts)
     assert_close(loaded.sample(100, seed=0), result.sample(100, seed=0), atol=1e-3, rtol=1e-3)
@@ -216,11 +216,62 @@ def test_latents_that_are_tied_across_rows_are_fitted_whole():
     assert_moments(result.sample(10_000)["z"], exact_models.Y.sum() / 5, 0.8**0.5)
 
 
-def test_a_model_that_standardises_its_data_is_not_sliced():
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda z, y: z + y.mean(),
+        lambda z, y: z + torch.arange(len(y)),
+        lambda z, y: z + y / y.abs().max(),
+        lambda z, y: z + torch.cat([y[:1], y[:-1]]),
+        lambda z, y: z.cumsum(0),
+    ],
+    ids=["mean", "time", "largest", "lag", "walk"],
+)
+def test_rows_that_read_their_neighbours_or_their_position_are_not_sliced(mean):
     def model(y):
         with pyro.plate("rows", len(y)):
             z = pyro.sample("z", dist.Normal(0.0, 1.0))
-            pyro.sample("y", dist.Normal(z, 1.0), obs=y - y.mean())
+            pyro.sample("y", dist.Normal(mean(z, y), 1.0), obs=y)
 
-    y = Y[:, 0]
-    assert_moments(fit(model, y).sample(10_000)["z"], (y - y.mean()) / 2, 0.5**0.5)
+    y = Y.flatten()
+    assert large_joint(Program(model, (y,)), None) is None
+    with pytest.raises(pyro_ext.UnsupportedModelError, match="not independent"):
+        fit(model, y, guide=pyro_ext.AutoAmortized(model))
+    with pytest.raises(pyro_ext.UnsupportedModelError, match="not independent"):
+        fit(model, batches=y.split(50))
+
+
+def test_predictions_keep_the_fitted_rows_as_they_do_for_a_small_model():
+    def model(x, y=None):
+        scale = pyro.sample("scale", dist.LogNormal(1.0, 0.1))
+        with pyro.plate("rows", len(x)):
+            z = pyro.sample("z", dist.Normal(0.0, scale))
+            pyro.sample("y", dist.Normal(z + x, 0.01), obs=y)
+        pyro.deterministic("variance", scale**2)
+
+    x, y = Y.repeat(4, 1).T[:2]
+    result = fit(model, x, y, num_steps=0)
+    predictive = Predictive(model, guide=result.guide, num_samples=2)
+    for predicted in (result.predict(2, x + 1, None), predictive(x + 1)):
+        assert_close(predicted["y"], (y + 1).expand(2, -1), atol=0.1, rtol=0)
+    assert predictive(x[:5])["y"].shape == (2, 5)
+    assert result.predict(2, x[:5], fresh="z")["y"].shape == (2, 5)
+    assert [line.split()[0] for line in str(result.summary()).splitlines()[1:]] == [
+        "scale",
+        "variance",
+    ]
+
+
+def test_a_narrow_row_is_integrated_despite_rounding():
+    def model():
+        tau = pyro.sample("tau", dist.LogNormal(0.0, 1.0))
+        with rows() as i:
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(1.0, tau)), 1.0), obs=Y[i, 0])
+
+    log_tau = torch.tensor([-11.0, -20.0])
+    values = large_joint(Program(model), None).value(log_tau[:, None])
+    wanted = dist.Normal(1.0, 1.0).log_prob(Y[:, 0]).sum() + dist.Normal(0.0, 1.0).log_prob(
+        log_tau[0]
+    )
+    assert abs(values[0] - wanted) < 0.01
+    assert values[1].isnan()

@@ -269,6 +269,33 @@ def test_parameters_are_learned_from_all_rows():
     assert_close(pyro.param("scale").detach(), Y.std(), rtol=2e-3, atol=0)
 
 
+def test_svi_follows_data_that_change_under_its_control_variate():
+    y, guide, loss = Y.clone(), pyro_ext.AutoFlow(indexed), pyro_ext.PathGradientELBO(16)
+    before = torch.tensor([loss.loss(indexed, guide, X, y) for _ in range(12)])[2:]
+    assert before.std() < 2  # With no control variate it is over 30.
+    y += 3 * X[:, 0]
+    after = torch.tensor([loss.loss(indexed, guide, X, y) for _ in range(12)])[2:]
+    rise = ((y - X @ MEAN).square().sum() - (Y - X @ MEAN).square().sum()) / 2
+    assert abs((after.mean() - before.mean()) / rise - 1) < 0.05
+
+
+def test_keywords_of_the_fit_hold_in_predictions():
+    def model(x, y=None, sigma=1.0):
+        w = weights()
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(x @ w, sigma), obs=y)
+
+    result = fit(model, batches=pairs(), model_kwargs={"sigma": 100.0})
+    assert abs(result.predict(2000, X[:3])["y"].std() - 100) < 5
+    assert abs(result.predict(30, model_kwargs={"sigma": 50.0})["y"].std() - 50) < 3
+
+
+def counts_its_groups(x, y):
+    with pyro.plate("groups", int(y.abs().max())):
+        pyro.sample("effects", dist.Normal(0.0, 1.0))
+    plain(x, y)
+
+
 def outside_a_plate(x, y):
     pyro.sample("y", dist.Normal(x @ weights(), 1.0).to_event(1), obs=y)
 
@@ -291,6 +318,8 @@ def scaled_by_hand(x, y):
         (with_a_factor, pairs(), UnsupportedModelError, "not independent"),
         (scaled_by_hand, pairs(), UnsupportedModelError, "'y' is scaled for its batch"),
         (plain, [*pairs(), (X[:1], Y[:1] / 0 * 0)], UnsupportedModelError, "'y' contain NaN"),
+        (counts_its_groups, pairs(), UnsupportedModelError, "do not compute them from a batch"),
+        (explicit, pairs(), TypeError, "A batch has 2 part"),
         (plain, [], ValueError, "no batch"),
         (plain, X, TypeError, "batches must be"),
         (plain, [(1.0, 2.0)], TypeError, "Each of batches"),

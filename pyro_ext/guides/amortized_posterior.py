@@ -22,8 +22,6 @@ from .encoder import RowEncoder, RowInputs
 from .posterior import FramedPosterior, Posterior, Target
 
 FIRST_KL_WEIGHT = 0.01
-# Rows share one step size, so many need a longer chain than the one that training can afford.
-REFINEMENTS = 3
 PLACING_DRAWS, GLOBAL_DRAWS, MIXING_SAMPLES = 128, 16, 256
 
 
@@ -130,8 +128,7 @@ class AmortizedPosterior(Posterior):
         z = family.draw(family.noise(turns * len(x) * batch.count))
         if self.refine is not None:
             density = self.density(batch, self.points(x)[0])
-            for _ in range(REFINEMENTS):
-                z = self.refine(lambda z: value_and_score(density, z), z)
+            z = self.refine(lambda z: value_and_score(density, z), z)
         return z.unflatten(0, (-1, batch.count))
 
     @torch.no_grad()

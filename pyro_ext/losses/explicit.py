@@ -13,8 +13,7 @@ from ..checks import require_count
 from ..families.explicit import ExplicitFamily
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.flows import AutoFlow
-from ..guides.posterior import Posterior, Refinement, Target
-from ..guides.written import WrittenPosterior
+from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target
 from ..joint.log_joint import collect
 from ..joint.program import Model, Program
 from ..objectives.base import Objective
@@ -66,8 +65,8 @@ class VariationalContrastiveDivergence(Loss):
 
     Args:
         num_particles: Chains for each step. By default up to 64, and fewer for a costly model.
-        hmc_iterations: Iterations that follow the guide. By default 3 after one of this package's
-            guides, which start close, and 8 after any other.
+        hmc_iterations: Iterations that follow the guide. By default 3 after a guide with a frame,
+            which starts close, and 8 after an encoder or a guide of your own.
         leapfrog_steps: Gradients of the model for each of those.
     """
 
@@ -99,7 +98,7 @@ class VariationalContrastiveDivergence(Loss):
         hmc = HMC(draws, self.leapfrog_steps, target_acceptance=0.8)
         is_amortized = isinstance(posterior, AmortizedPosterior)
         hmc.tune(target, draws if is_amortized else draws[:TUNING_CHAINS], TUNING_ITERATIONS)
-        iterations = self.hmc_iterations or (8 if isinstance(posterior, WrittenPosterior) else 3)
+        iterations = self.hmc_iterations or (3 if isinstance(posterior, FramedPosterior) else 8)
         learns_model = posterior.moves_target or bool(posterior.joint.layout.leaves)
         return ContrastiveDivergence(hmc, iterations, learns_model)
 
