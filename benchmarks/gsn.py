@@ -25,8 +25,8 @@ SHAPING_WEIGHTS = {"unshaped": 0.0, "shaped": 25.0}
 
 def add_arguments(parser):
     add_data_argument(parser, "images/mnist.npz")
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--kl-weight", type=float, default=1.0)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--kl-weights", type=float, nargs="+", default=[4.0, 1.0])
     parser.add_argument("--no-walkback", dest="walkback", action="store_false")
     parser.add_argument("--picture", help="a file for a picture of the last seed's chains")
     parser.set_defaults(seeds=SEEDS)
@@ -68,27 +68,31 @@ def run(options):
     accuracy = (classifier[-1](reference).argmax(-1) == answers).float().mean()
     floor = frechet_distance(classifier[:-1](train[: CHAINS * CHAIN_STEPS // THIN]), reference)
     print(f"The classifier is right on {accuracy:.1%}. Training images score {floor:.2f}.")
+    arms = {"VAE": {}} | {
+        f"{name}, KL weight {kl_weight:g}": {"kl_weight": kl_weight, "shaping_weight": weight}
+        for kl_weight in options.kl_weights
+        for name, weight in SHAPING_WEIGHTS.items()
+    }
     for seed in options.seeds:
         torch.manual_seed(seed)
         start = VariationalGSN(trained_vae(train), PIXELS)
         first_states, shown = test[torch.randperm(len(test))[:CHAINS]], {}
-        for name, weight in {"VAE": None, **SHAPING_WEIGHTS}.items():
+        for name, weights in arms.items():
             gsn, began = copy.deepcopy(start), time.perf_counter()
-            if weight is not None:
+            if weights:
                 gsn.fit(
                     train,
                     num_steps=options.steps,
                     batch_size=BATCH_SIZE,
                     walkback=options.walkback,
-                    kl_weight=options.kl_weight,
-                    shaping_weight=weight,
                     seed=seed,
                     progress=False,
+                    **weights,
                 )
             seconds = time.perf_counter() - began
             chains = gsn.sample_chain(first_states, CHAIN_STEPS, thin=THIN)
             scores = describe(chains, classifier, reference)
-            print(f"seed {seed} {name:9} {scores}  {seconds:4.0f} s", flush=True)
-            shown[f"{name}, every {4 * THIN} steps"] = chains[3::4, :6]
+            print(f"seed {seed} {name:22} {scores}  {seconds:4.0f} s", flush=True)
+            shown[f"{name}, every {4 * THIN} steps"] = chains[3::4, :5]
         if options.picture:
             plot_chains(shown, (28, 28)).savefig(options.picture, dpi=100)

@@ -21,7 +21,7 @@ BATCH_SIZE, ANNEAL = 128, 0.5
 def add_arguments(parser):
     add_data_argument(parser, "text/cmudict_g2p.csv.gz")
     parser.add_argument("--split", choices=["valid", "test"], default="test")
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--kl-weight", type=float, default=0.02)
 
 

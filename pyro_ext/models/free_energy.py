@@ -55,7 +55,8 @@ def estimate_free_energy(
 
     reconstruction = -average(log_likelihood)
     try:
-        kl = kl_divergence(posterior, prior)
+        # Some of torch's closed forms do not broadcast.
+        kl = kl_divergence(posterior, prior.expand(posterior.batch_shape))
     except NotImplementedError:
         kl = average(lambda z: posterior.log_prob(z) - prior.log_prob(z))
     return FreeEnergy(reconstruction + kl, reconstruction, kl, is_bound=True)

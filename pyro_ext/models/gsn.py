@@ -13,11 +13,14 @@ from ..checks import require_count
 from ..fitting.networks import BATCH_SIZE
 from ..fitting.step import Compile
 from ..objectives.base import Estimate
-from ..objectives.critic import Critic, classification_loss
+from ..objectives.critic import Critic, Network, classification_loss
 from .free_energy import estimate_free_energy
 from .rows import is_dirac, require_rows, require_shape
 from .training import in_mode, require_number, train
 from .transcoder import VariationalTranscoder
+
+# The share of the usual step size. A quicker chain learns to fool a classifier that lags behind it.
+PACE = 0.2
 
 
 class Unrolled(NamedTuple):
@@ -64,9 +67,12 @@ class VariationalGSN(nn.Module):
         self.register_buffer("variance", like.new_ones(()))
 
     def log_ratio(self, x: Tensor) -> Tensor:
-        """The classifier's estimate of ``log p_data(x) - log p_chain(x)``, for each row."""
+        """The classifier's estimate of ``log p_data(x) - log p_chain(x)``, for each row.
+
+        The ``logit_penalty`` of ``fit`` shrinks it towards zero, and keeps its sign.
+        """
         self._require_data("x", x)
-        return self.classifier.frozen()(self._standardised(x)).squeeze(-1)
+        return self.classifier.frozen()(_standardise(x, self.centre, self.variance)).squeeze(-1)
 
     def unroll(self, x: Tensor, chain_length: int = 6, *, walkback: bool = True) -> Unrolled:
         """The states that follow ``x`` and the terms of the loss, with gradients through all steps.
@@ -107,12 +113,13 @@ class VariationalGSN(nn.Module):
         x: Tensor | None = None,
         *,
         batches: Iterable[Any] | None = None,
-        num_steps: int = 2000,
+        num_steps: int = 1000,
         batch_size: int = BATCH_SIZE,
         chain_length: int = 6,
         walkback: bool = True,
-        kl_weight: float = 1.0,
+        kl_weight: float = 4.0,
         shaping_weight: float = 25.0,
+        logit_penalty: float = 0.1,
         seed: int | None = None,
         progress: bool = True,
         compile: Compile = "auto",
@@ -128,10 +135,14 @@ class VariationalGSN(nn.Module):
             walkback: As for ``unroll``.
             kl_weight: Multiplies the KL term. A larger one makes the chain move faster.
             shaping_weight: Multiplies the shaping term. At 0 the classifier learns but has no say.
+            logit_penalty: Multiplies the mean squared logit in the classifier's loss. A decoder's
+                means are easily told from data, so with none the logits grow without limit and
+                shaping swamps the other terms.
         """
         require_count("num_steps", num_steps, minimum=0)
         require_number("kl_weight", kl_weight)
         require_number("shaping_weight", shaping_weight)
+        require_number("logit_penalty", logit_penalty)
         if x is not None:
             self._require_data("x", x)
 
@@ -140,7 +151,8 @@ class VariationalGSN(nn.Module):
             total = chain.reconstruction + kl_weight * chain.kl
             if shaping_weight:
                 total = total + shaping_weight * chain.shaping
-            return Estimate(total.mean(), self._classifier_after(x, chain.states.detach()))
+            state = self._classifier_after(x, chain.states.detach(), logit_penalty)
+            return Estimate(total.mean(), state)
 
         return train(
             loss,
@@ -150,6 +162,7 @@ class VariationalGSN(nn.Module):
             state=[self.centre, self.variance, *self.classifier.state()],
             num_steps=num_steps,
             batch_size=batch_size,
+            peak=PACE,
             seed=seed,
             progress=progress,
             compile=compile,
@@ -174,7 +187,7 @@ class VariationalGSN(nn.Module):
         terms = estimate_free_energy(posterior, prior, log_likelihood, num_samples=1)
         return following[0], terms.reconstruction, terms.kl
 
-    def _classifier_after(self, x: Tensor, states: Tensor) -> list[Tensor]:
+    def _classifier_after(self, x: Tensor, states: Tensor, logit_penalty: float) -> list[Tensor]:
         """The running moments of the data, and the classifier's state after one more step."""
         rows = torch.arange(len(x), device=x.device)
         # One state of each chain, from a random step, makes the two classes the same size.
@@ -182,14 +195,14 @@ class VariationalGSN(nn.Module):
         flat, share = x.reshape(len(x), -1), 1 / (self.classifier.steps.to(x) + 1)
         centre = self.centre.lerp(flat.mean(0), share)
         variance = self.variance.lerp((flat - centre).square().mean(), share)
-        ones, zeros = (_standardise(part, centre, variance) for part in (x, visited))
-        state = self.classifier.step(
-            self.classifier.state(), lambda network: classification_loss(network, ones, zeros)
-        )
-        return [centre, variance, *state]
+        inputs = _standardise(torch.cat([x, visited]), centre, variance)
 
-    def _standardised(self, x: Tensor) -> Tensor:
-        return _standardise(x, self.centre, self.variance)
+        def task(network: Network) -> Tensor:
+            logits = network(inputs)  # One pass serves both terms.
+            logistic = classification_loss(nn.Identity(), *logits.chunk(2))
+            return logistic + logit_penalty * logits.square().mean()
+
+        return [centre, variance, *self.classifier.step(self.classifier.state(), task)]
 
     def _require_data(self, name: str, x: Tensor) -> None:
         require_rows(name, x)
