@@ -40,4 +40,5 @@ def linear_vae(gain=EXACT_GAIN, scale=EXACT_SCALE):
 def assert_mean(draws, expected):
     """Within 5.5 standard errors, which fails by chance once in 25 million."""
     error = draws.std(0) / math.sqrt(len(draws))
-    assert ((draws.mean(0) - expected).abs() <= 5.5 * error).all()
+    rounding = 1e-5  # For draws that do not vary.
+    assert ((draws.mean(0) - expected).abs() <= 5.5 * error + rounding).all()
