@@ -26,7 +26,7 @@ SHAPING_WEIGHTS = {"unshaped": 0.0, "shaped": 25.0}
 def add_arguments(parser):
     add_data_argument(parser, "images/mnist.npz")
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--kl-weights", type=float, nargs="+", default=[4.0, 1.0])
+    parser.add_argument("--kl-weights", type=float, nargs="+", default=[8.0])
     parser.add_argument("--no-walkback", dest="walkback", action="store_false")
     parser.add_argument("--picture", help="a file for a picture of the last seed's chains")
     parser.set_defaults(seeds=SEEDS)

@@ -20,14 +20,14 @@ vae = VariationalTranscoder(
     nn.Sequential(nn.Linear(12, 128), nn.ReLU(), BernoulliHead(128, 64)),
 )
 # These digits have a twelfth of MNIST's pixels, so the weights are that much below the defaults.
-KL_WEIGHT, SHAPING_WEIGHT = 4 / 12, 25 / 12
-vae.fit(images, num_steps=3000, kl_weight=KL_WEIGHT)
+KL_WEIGHT, SHAPING_WEIGHT = 8 / 12, 25 / 12
+vae.fit(images, num_steps=3000, kl_weight=1 / 12)
 
 chains = {}
 for title, shaping_weight in {"VAE": None, "Walkback": 0.0, "Shaped": SHAPING_WEIGHT}.items():
     gsn = VariationalGSN(copy.deepcopy(vae), data_dim=64)
     if shaping_weight is not None:
-        gsn.fit(images, num_steps=1500, kl_weight=KL_WEIGHT, shaping_weight=shaping_weight)
+        gsn.fit(images, num_steps=1000, kl_weight=KL_WEIGHT, shaping_weight=shaping_weight)
     states = gsn.sample_chain(images[:100], 1000, thin=40)
     # A good chain stays near the data, and also comes near all of them.
     distances = torch.cdist(states.flatten(0, 1), images)

@@ -117,7 +117,7 @@ class VariationalGSN(nn.Module):
         batch_size: int = BATCH_SIZE,
         chain_length: int = 6,
         walkback: bool = True,
-        kl_weight: float = 4.0,
+        kl_weight: float = 8.0,
         shaping_weight: float = 25.0,
         logit_penalty: float = 0.1,
         seed: int | None = None,
