@@ -1,4 +1,4 @@
-"""The GSN against a linear-Gaussian chain. Tolerances follow the rule in ``helpers``."""
+"""The GSN against a linear-Gaussian chain. Tolerances are as in ``test_transcoder``."""
 
 import math
 

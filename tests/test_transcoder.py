@@ -1,4 +1,8 @@
-"""The transcoder against closed forms. Tolerances follow the rule in ``helpers``."""
+"""The transcoder against closed forms.
+
+``assert_mean`` states its false-alarm rate. A tolerance on a trained weight is the optimiser's
+allowance, and is checked at one seed.
+"""
 
 import itertools
 import math
@@ -169,6 +173,11 @@ def test_transcode_draws_from_the_predictive():
     errors = vae.transcode(X.repeat(2000, 1), num_samples=5).view(-1, 3, 1) - SLOPE * gain * X
     assert_mean(errors, 0.0)
     assert_mean(errors**2, (SLOPE * scale) ** 2 + NOISE**2)
+
+
+def test_a_tie_in_one_row_leaves_the_others_their_modes():
+    transcoder = VariationalTranscoder(nn.Identity(), Formula(lambda z: dist.Bernoulli(logits=z)))
+    assert transcoder.transcode(torch.tensor([-1.0, 0.0, 1.0])).tolist() == [0, 0.5, 1]
 
 
 def test_dropout_is_off_in_transcode_and_on_in_fit():

@@ -1,6 +1,6 @@
 """A VAE of small digits run as a Markov chain, before and after walkback and shaping.
 
-The data come with scikit-learn. It all takes about a minute.
+The data come with scikit-learn. It all takes under a minute.
 """
 
 import copy

@@ -89,13 +89,15 @@ def require_shape(likelihood: Independent, x: Tensor) -> None:
 
 
 def typical_value(distribution: Distribution) -> Tensor:
-    """The mode, or failing that the mean, or failing that a draw."""
-    for name in ("mode", "mean"):
-        with suppress(NotImplementedError):
-            value = getattr(distribution, name)
-            if value.isfinite().all():
-                return value
-    return distribution.sample()
+    """The mode, or failing that the mean, or failing that a draw, element by element."""
+    value = None
+    for find in (lambda: distribution.mode, lambda: distribution.mean, distribution.sample):
+        if value is None or not value.isfinite().all():
+            with suppress(NotImplementedError):
+                value = find() if value is None else value.where(value.isfinite(), find())
+    if value is None:
+        raise TypeError(f"{type(unwrapped(distribution)).__name__} has no mode, mean or sample.")
+    return value
 
 
 def _is_discrete(distribution: Distribution) -> bool | None:
