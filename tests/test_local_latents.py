@@ -241,6 +241,17 @@ def test_rows_that_read_their_neighbours_or_their_position_are_not_sliced(mean):
         fit(model, batches=y.split(50))
 
 
+def test_a_few_wide_rows_are_fitted_whole(monkeypatch):
+    def model(y):
+        with pyro.plate("series", len(y)):
+            z = pyro.sample("z", dist.Normal(0 * y, 1.0).to_event(1))
+            pyro.sample("y", dist.Normal(z, 1.0).to_event(1), obs=y)
+
+    monkeypatch.setattr(planning, "MANY_LOCALS", 100)
+    assert large_joint(Program(model, (Y.reshape(6, 30),)), None) is None
+    assert large_joint(Program(model, (Y,)), None) is not None
+
+
 def test_predictions_keep_the_fitted_rows_as_they_do_for_a_small_model():
     def model(x, y=None):
         scale = pyro.sample("scale", dist.LogNormal(1.0, 0.1))

@@ -106,6 +106,22 @@ def test_a_version_1_file_still_opens():
     assert loaded.resume(2, progress=False).converged
 
 
+def row_model(y):
+    mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(mu, 1.0)), 1.0), obs=y)
+
+
+@pytest.mark.parametrize("name", ["by_rows", "amortized"])
+def test_a_version_2_file_still_opens(name):
+    loaded = load(
+        Path(__file__).parent / f"fixtures/version_2_{name}.pt", row_model, exact_models.Y
+    )
+    draws = loaded.sample(10_000)
+    assert_moments(draws["mu"], 4 / 3, 3**-0.5)
+    assert_moments(draws["z"], (exact_models.Y + 4 / 3) / 2, (7 / 12) ** 0.5)
+
+
 def rewritten(change):
     return lambda path: torch.save(change(torch.load(path, weights_only=True)), path)
 

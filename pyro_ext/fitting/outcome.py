@@ -66,11 +66,7 @@ def train(
             has_trained = bool(training.losses)
             training = begin(loss, untrained=is_new and not has_trained)
             training.must_train = has_trained
-        if num_steps is None:
-            ending = training.until_good()
-        else:
-            training.round(num_steps)
-            ending = f"num_steps={num_steps} was reached"
+        ending = _run(training, num_steps)
     except KeyboardInterrupt:
         training.keep_the_better()
         loss.bind(posterior)
@@ -100,15 +96,19 @@ def _train_encoder(
     loss.bind(posterior)
     training = AmortizedTraining(posterior, loss, compile, bar)
     try:
-        if num_steps is None:
-            ending = training.until_good()
-        else:
-            training.round(num_steps)
-            ending = f"num_steps={num_steps} was reached"
+        ending = _run(training, num_steps)
     except KeyboardInterrupt:
         training.keep_the_better()
         ending, training.parameters_settled = "it was interrupted", False
     return _outcome(training, fault, ending, bar)
+
+
+def _run(training: Training | AmortizedTraining, num_steps: int | None) -> str:
+    """Returns what ended training."""
+    if num_steps is None:
+        return training.until_good()
+    training.round(num_steps)
+    return f"num_steps={num_steps} was reached"
 
 
 def _outcome(

@@ -14,8 +14,9 @@ from ..guides.flows import AutoFlow
 from ..guides.implicit import AutoImplicit, AutoSemiImplicit
 from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
-from ..joint.planning import can_integrate, fed_joint, large_joint, needs_encoder, not_independent
+from ..joint.planning import can_integrate, fed_joint, large_joint, needs_encoder
 from ..joint.program import Program
+from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..losses.explicit import PathGradientELBO

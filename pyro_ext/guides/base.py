@@ -24,12 +24,13 @@ from ..frame.stand_in import SimulatedDensity
 from ..joint.batches import Batch, Table
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint
-from ..joint.planning import can_integrate, fed_joint, large_joint, not_independent, saved_joint
+from ..joint.planning import can_integrate, fed_joint, large_joint, saved_joint
 from ..joint.program import Model, Program, seeded
+from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
 from ..joint.survey import Survey
 from .discrete import draw_discrete
-from .emission import emit_sites, open_rows
+from .emission import emit_sites, open_rows, with_rows
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
 from .posterior import FlatPosterior, FramedPosterior, Posterior
@@ -230,38 +231,26 @@ class FramedGuide(AutoContinuous):
         posterior = self.prepare(*args, **kwargs)
         points, points_log_det = self.sample_points(posterior)
         particles, rows = points.shape[:-1], points.reshape(-1, points.shape[-1])
-        joint, plates, weight, row_plate = (
-            posterior.joint,
-            self._create_plates(*args, **kwargs),
-            1.0,
-            None,
-        )
-        plates = dict(plates)
-        values, log_det = joint.latents(rows)
-        log_prob: Tensor | float = 0.0
-        program: Program | None = Program(self.model, args, kwargs)
-        is_by_rows = isinstance(joint, RowJoint) and bool(joint.row_layout.axes)
-        if program and is_by_rows and poutine.get_mask() is False:
-            program = self.rows_for(program)
-        if program is None:  # With no data of their own, the rows' latents follow their prior.
-            return emit_sites(values, joint.layout, particles, plates)
-        if isinstance(joint, RowJoint) and is_by_rows:
-            batch, own = open_rows(joint, program)
-            local, local_log_prob = self.sample_locals(batch, rows)
-            plates, weight, row_plate = plates | own, batch.weight, joint.row_layout.plate
-            rows, joint = joint.row_layout.merge(rows, local), joint.plain(batch)
-            values, with_locals = joint.latents(rows)
-            log_prob = local_log_prob.sum(-1) - (with_locals - log_det)
-            args, kwargs = batch.program.args, dict(batch.program.kwargs)
-        discrete, discrete_log_prob, layout = draw_discrete(joint, rows, args, kwargs)
+        joint, program = posterior.joint, Program(self.model, args, kwargs)
+        plates, (values, log_det) = dict(self._create_plates(*args, **kwargs)), joint.latents(rows)
+        if isinstance(joint, RowJoint) and joint.row_layout.axes:
+            data = program if poutine.get_mask() is not False else self.rows_for(program)
+            if data is None:  # With no data of their own, the rows' latents follow their prior.
+                return emit_sites(values, joint.layout, particles, plates)
+            row_plate: str | None = joint.row_layout.plate
+            batch, plates[joint.row_layout.plate] = open_rows(joint, data)
+            local, log_prob = self.sample_locals(batch, rows)
+            values, log_prob, layout = with_rows(joint, batch, rows, local, log_prob, log_det)
+        else:
+            discrete, log_prob, layout = draw_discrete(joint, rows, args, kwargs)  # type: ignore[assignment]
+            values, row_plate = values | discrete, None
         if poutine.get_mask() is not False:
             # In a site of its own, out of reach of the masks and scales of the model's plates.
-            log_density = (weight * (log_prob + discrete_log_prob) - log_det).reshape(particles)
-            log_density = log_density - points_log_det
+            log_density = (log_prob - log_det).reshape(particles) - points_log_det
             self.sample_auxiliary(
                 "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
             )
-        return emit_sites(values | discrete, layout, particles, plates, row_plate)
+        return emit_sites(values, layout, particles, plates, row_plate)
 
     def rows_for(self, program: Program) -> Program | None:
         """The data that a prediction's local latents follow: the fit's, if it has as many rows."""

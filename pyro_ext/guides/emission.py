@@ -17,6 +17,7 @@ from ..joint.layout import Layout
 from ..joint.program import Program
 from ..joint.row_joint import RowJoint
 from ..joint.survey import Survey
+from .discrete import draw_discrete
 
 
 def emit_sites(
@@ -45,9 +46,27 @@ def emit_sites(
     return emitted
 
 
-def open_rows(joint: RowJoint, program: Program) -> tuple[Batch, dict[str, Any]]:
+def open_rows(joint: RowJoint, program: Program) -> tuple[Batch, Any]:
     """The rows of this call, and the plate that makes the model take the same ones."""
     name, is_indexed = joint.row_layout.plate, joint.rows.cut.is_indexed
     size, batch_size, indices = Survey(program, until=name).plates[name]
     plate = pyro.plate(name, size, batch_size, indices, dim=joint.row_layout.plate_dim)
-    return batch_in(joint.rows, program, plate.indices if is_indexed else None), {name: plate}
+    return batch_in(joint.rows, program, plate.indices if is_indexed else None), plate
+
+
+def with_rows(
+    joint: RowJoint, batch: Batch, points: Tensor, local: Tensor, log_prob: Tensor, log_det: Tensor
+) -> tuple[dict[str, Tensor], Tensor, Layout]:
+    """Every latent of a batch, the rows' log density scaled to all rows, and their layout.
+
+    ``log_prob`` is that of each row's ``local``, and ``log_det`` that of the global ``points``.
+    """
+    plain, merged, program = (
+        joint.plain(batch),
+        joint.row_layout.merge(points, local),
+        batch.program,
+    )
+    values, total_log_det = plain.latents(merged)
+    discrete, labels, layout = draw_discrete(plain, merged, program.args, dict(program.kwargs))
+    log_prob = log_prob.sum(-1) - (total_log_det - log_det) + labels
+    return values | discrete, batch.weight * log_prob, layout

@@ -1,4 +1,4 @@
-"""Choosing whether a model runs whole or batch by batch, and checking that it can."""
+"""Choosing whether a model runs whole or batch by batch."""
 
 from __future__ import annotations
 
@@ -7,25 +7,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..errors import UnsupportedModelError, first_line
-from .batches import Batch, Rows, Table
+from ..errors import UnsupportedModelError
 from .cuts import rows_fed, table_like, tables_of
-from .densities import Message
-from .layout import InitFn, Layout, check_data
+from .layout import InitFn
 from .log_joint import LogJoint
-from .program import Program, Visitor, seeded
+from .program import Program
 from .quadrature import MOST_LOCAL_DIM
+from .row_checks import NotByRowsError, check_every_row, row_joint
 from .row_joint import RowJoint, RowState
-from .row_terms import RowLayout
-from .supports import bijection_onto
 from .survey import MISFITS, Survey
 
-INSPECTED_ROWS, COMPARED_ROWS = 48, 256
 # Below both, a model is quicker whole.
 MANY_OBSERVATIONS, MANY_LOCALS = 20_000, 2000
-FEW_PARAMETERS = 200
+FEW_PARAMETERS, FEW_LOCALS, FEW_GLOBALS = 200, 4, 64
 
 
 def large_joint(
@@ -61,9 +56,24 @@ def large_joint(
                 joint = row_joint(program, table, init_loc_fn)
             except NotByRowsError:
                 continue
-            if joint.row_layout.dim or table.cut.is_indexed or any_size:
+            if any_size or _gains_by_rows(joint):
                 return joint
     return None
+
+
+def _gains_by_rows(joint: RowJoint) -> bool:
+    """Quadrature grows dear with the latents of a row, and a frame with the global ones."""
+    dim = joint.row_layout.dim
+    if not dim:
+        return joint.rows.cut.is_indexed
+    if has_networks(joint):
+        return True
+    is_cheap = dim <= FEW_LOCALS and joint.layout.dim <= FEW_GLOBALS
+    return can_integrate(joint) and (is_cheap or joint.rows.count * dim > 10 * MANY_LOCALS)
+
+
+def has_networks(joint: LogJoint) -> bool:
+    return sum(map(torch.numel, joint.layout.leaves)) > FEW_PARAMETERS
 
 
 def saved_joint(program: Program, init_loc_fn: InitFn | None) -> RowJoint | None:
@@ -109,14 +119,14 @@ def on_other_rows(joint: RowJoint, args: tuple[Any, ...], kwargs: Mapping[str, A
     }
     program = Program(old.model, kwargs=keywords).called_with(args, kwargs)
     joint = joint.replace(program=program, rows=table_like(joint.rows, program), state=RowState())
-    _check_every_row(joint)
+    check_every_row(joint)
     return joint
 
 
 def needs_encoder(joint: RowJoint) -> bool:
     """Whether sweeps cannot find a frame: a network's weights need stochastic steps."""
-    parameters, dim = sum(map(torch.numel, joint.layout.leaves)), joint.row_layout.dim
-    return parameters > FEW_PARAMETERS or dim > MOST_LOCAL_DIM or bool(joint.is_random and dim)
+    dim = joint.row_layout.dim
+    return has_networks(joint) or dim > MOST_LOCAL_DIM or bool(joint.is_random and dim)
 
 
 def can_integrate(joint: RowJoint) -> bool:
@@ -128,156 +138,3 @@ def no_local_latent() -> UnsupportedModelError:
         "No continuous latent site is in a plate over the rows, so there is nothing to amortise. "
         "Sample each row's latents within pyro.plate, or use AutoFlow."
     )
-
-
-class NotByRowsError(UnsupportedModelError):
-    """The model's density is no sum over the rows of a plate."""
-
-
-def row_joint(
-    program: Program, rows: Rows, init_loc_fn: InitFn | None, is_fed: bool = False
-) -> RowJoint:
-    with seeded(0):  # The rows' Gaussians start from here, and must do so again when loaded.
-        example = rows.some(INSPECTED_ROWS)
-        small = LogJoint.of(example.program, init_loc_fn)
-    shapes = RowLayout(small.layout, rows.cut.plates[0], Survey(example.program))
-    _refuse_what_rows_cannot_do(small, shapes, rows)
-    joint = RowJoint(
-        program,
-        shapes.shared,
-        loop_reason=small.loop_reason,
-        is_random=small.is_random,
-        rows=rows,
-        row_layout=shapes,
-        example=example,
-        state=RowState(),
-    )
-    _check_every_row(joint)
-    try:
-        with seeded(0):
-            joint = _with_dependence(joint, is_fed)
-    except NotByRowsError:
-        raise
-    except MISFITS as failure:
-        raise _sized_by_batch(first_line(failure)) from failure
-    if not isinstance(rows, Table):  # Other deterministic sites need all rows at once.
-        known = {*small.layout.latents, *small.layout.discrete, *joint.derived}
-        joint.layout.order = [name for name in joint.layout.order if name in known]
-    return joint
-
-
-def _sized_by_batch(symptom: str) -> NotByRowsError:
-    return NotByRowsError(
-        f"The model changes with the rows in its batch ({symptom}). Pass sizes, such as the number "
-        "of groups, as arguments, and do not compute them from a batch."
-    )
-
-
-@torch.no_grad()
-def _check_every_row(joint: RowJoint) -> None:
-    for batch in joint.sweep(1):
-        batch.program.run(_Checker(joint.row_layout.resized(batch.count)))
-
-
-def _refuse_what_rows_cannot_do(small: LogJoint, shapes: RowLayout, rows: Rows) -> None:
-    layout, twins = small.layout, set(rows.cut.plates[1:])
-    faults = dict.fromkeys(layout.unscored, "has no density")
-    for name in layout.discrete:
-        if layout.cases or name not in shapes.axes:
-            faults[name] = "is discrete, and cannot be summed out row by row"
-    for name in layout.latents:
-        if twins & {frame.name for frame in layout.placings[name].plates}:
-            faults[name] = "is in a second plate over the same rows"
-        masked = layout.masked.get(name)
-        is_local_masked = name in shapes.local and masked is not None
-        if is_local_masked and (masked != layout.idle.get(name, False)).any():  # type: ignore[union-attr]
-            faults[name] = "is masked where its value is still used"
-    for name, fault in faults.items():
-        raise NotByRowsError(
-            f"Site '{name}' {fault}, so the model cannot be fitted in minibatches. Fit it on all "
-            "of its data at once, with a guide such as AutoFlow."
-        )
-
-
-@torch.no_grad()
-def _with_dependence(joint: RowJoint, is_trusted: bool) -> RowJoint:
-    """Compare many rows with a few of them by themselves, shuffled, and among other latents."""
-    rows, fixed = joint.rows, joint.replace(noise_seed=0)
-    # Only all rows show what slicing a model, unasked, would change.
-    is_asked = is_trusted or rows.cut.is_indexed or not isinstance(rows, Table)
-    batch = rows.some(COMPARED_ROWS if is_asked else rows.count)
-    point, local = joint.random_point(batch)
-    chosen = torch.randperm(batch.count, device=local.device)[: min(5, max(1, batch.count // 2))]
-    moved = local + joint.row_layout.typical("spread").clamp(max=1)
-    moved[:, chosen] = local[:, chosen]
-    trials = [(batch, moved, chosen)]
-    if rows.cut.is_divisible:
-        trials.append((rows.part_of(batch, chosen), local[:, chosen], slice(None)))  # type: ignore[arg-type]
-    shared, priors, data = fixed.terms(batch, point, local)
-    derived, values = _derived(joint), _deterministic(joint, batch, point, local)
-    is_coupled = False
-    for other, other_local, same_rows in trials:
-        other_values = _deterministic(joint, other, point, other_local)
-        derived = {name for name in derived if _agree(values[name], other_values[name])}
-        if other is not batch and joint.is_random:
-            continue
-        other_shared, other_priors, other_data = fixed.terms(other, point, other_local)
-        # A second plate over the rows, or a model that scales for itself, changes these rightly.
-        may_differ = other is not batch and (len(rows.cut.plates) > 1 or rows.cut.is_indexed)
-        if not (may_differ or _agree(shared, other_shared)):
-            raise not_independent(joint)
-        is_coupled |= not _agree(
-            (priors + data)[:, chosen], (other_priors + other_data)[:, same_rows]
-        )
-    if is_coupled and not is_asked:
-        raise not_independent(joint)
-    return joint.replace(is_coupled=is_coupled, derived=frozenset(derived))
-
-
-def _derived(joint: RowJoint) -> set[str]:
-    full, plate = joint.row_layout.full, joint.row_layout.plate
-    names = set(full.order) - full.latents.keys() - full.discrete.keys()
-    return {x for x in names if all(frame.name != plate for frame in full.placings[x].plates)}
-
-
-def _deterministic(
-    joint: RowJoint, batch: Batch, point: Tensor, local: Tensor
-) -> dict[str, Tensor]:
-    names = _derived(joint)
-    return joint.plain(batch).sites(joint.row_layout.merge(point, local), names) if names else {}
-
-
-def _agree(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a, b, rtol=2e-5, atol=2e-5, equal_nan=True)
-
-
-def not_independent(joint: RowJoint) -> NotByRowsError:
-    return NotByRowsError(
-        f"The rows of plate '{joint.row_layout.plate}' are not independent: a site outside it uses "
-        "them, or a row's density uses other rows or its own position. Move such sites into the "
-        "plate, and pass times and statistics of the data as arguments. With batch normalisation, "
-        "pass batches= to fit and use AutoAmortized."
-    )
-
-
-class _Checker(Visitor):
-    """The inspection saw the data of only a few rows."""
-
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout.parameters)
-        self.layout = layout
-
-    def latent(self, site: Message) -> Tensor:
-        if site["name"] in self.layout.discrete:
-            return self.layout.discrete[site["name"]].initial.clone()
-        latent, fn = self.layout.latents.get(site["name"]), site["fn"]
-        if latent is None:
-            raise TypeError(
-                f"The data at site '{site['name']}' are needed here, and may not be None."
-            )
-        if latent.shape != fn.batch_shape + fn.event_shape:
-            raise _sized_by_batch(f"the shape of site '{site['name']}' does")
-        return bijection_onto(fn)(latent.initial.clone())
-
-    def observed(self, site: Message) -> None:
-        check_data(site, self.layout.validated.get(site["name"], False))
