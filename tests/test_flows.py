@@ -100,7 +100,7 @@ def test_planar_matches_pyro():
     from pyro.distributions.transforms import Planar
 
     ours, theirs, x = perturb(flows.Planar(3)), Planar(3), torch.randn(5, 3)
-    w, u, _ = ours._vectors()
+    w, u, *_ = ours._vectors(None)
     theirs.w.data, theirs.bias.data, theirs.u_hat = w, ours.bias.view(1), lambda *_: u
     y = theirs(x)
     assert_close(ours(x), (y, theirs.log_abs_det_jacobian(x, y)))

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .monotone import soft_clip
+
 MAX_DIRECT_INPUTS = 256
+LARGEST_SHIFT = 1.5
 
 
 class Conditioner(nn.Module):
@@ -39,7 +42,10 @@ class Conditioner(nn.Module):
 
 
 class Steering(nn.Module):
-    """Moves a layer's few parameters linearly with its context, if it has one."""
+    """Moves a layer's few parameters with its context, if it has one.
+
+    The shifts are bounded, since a layer that one row makes nearly singular upsets all the others.
+    """
 
     def __init__(self, context_dim: int, *parameters: Tensor) -> None:
         super().__init__()
@@ -51,7 +57,7 @@ class Steering(nn.Module):
     def forward(self, context: Tensor | None, *parameters: Tensor) -> tuple[Tensor, ...]:
         if self.weight is None or context is None:
             return parameters
-        shifts = F.linear(context, self.weight).split(self.sizes, -1)
+        shifts = soft_clip(F.linear(context, self.weight), LARGEST_SHIFT).split(self.sizes, -1)
         return tuple(
             parameter + (shift if parameter.dim() else shift.squeeze(-1))
             for parameter, shift in zip(parameters, shifts, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -107,7 +108,7 @@ class Survey(Visitor):
             shape[: max(0, len(shape) - len(fn.event_shape))],
             (1,) * -min(dims.values(), default=0),
         )
-        elements = batch_shape.numel() * fn.event_shape.numel()
+        elements = batch_shape.numel() * math.prod(fn.event_shape)
         self.sites[site["name"]] = Site(kind, dims, batch_shape, elements, scale)
         if self.until in dims and kind != "deterministic":
             raise Finished
