@@ -12,9 +12,12 @@ from . import (
     implicit,
     memory,
     minibatch,
+    novelty,
     posteriors,
+    segmentation,
     step,
     transcoder,
+    uci,
     vae_step,
 )
 
@@ -30,6 +33,9 @@ BENCHMARKS = {
     "vae-step": vae_step,
     "transcoder": transcoder,
     "gsn": gsn,
+    "uci": uci,
+    "segmentation": segmentation,
+    "novelty": novelty,
 }
 
 

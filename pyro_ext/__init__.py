@@ -1,6 +1,6 @@
 """Variational inference for Pyro models that needs no tuning."""
 
-from . import flows
+from . import flows, uncertainty
 from .errors import UnsupportedModelError
 from .fitting.fit import fit
 from .fitting.load import load
@@ -13,6 +13,7 @@ from .losses.explicit import PathGradientELBO, VariationalContrastiveDivergence
 from .losses.implicit import DenoisingELBO, DensityRatioELBO
 from .losses.semi_implicit import SemiImplicitELBO, UnbiasedImplicitELBO
 from .models import VariationalGSN, VariationalTranscoder
+from .models.bayesian_network import BayesianNetwork
 
 __all__ = [
     "AutoAmortized",
@@ -24,6 +25,7 @@ __all__ = [
     "AutoRadialFlow",
     "AutoRealNVP",
     "AutoSemiImplicit",
+    "BayesianNetwork",
     "DenoisingELBO",
     "DensityRatioELBO",
     "FitResult",
@@ -39,4 +41,5 @@ __all__ = [
     "implicit_sample",
     "load",
     "mixing_noise",
+    "uncertainty",
 ]

@@ -16,8 +16,8 @@ import pyro_ext
 from pyro_ext import AutoAmortized, UnsupportedModelError
 from pyro_ext.errors import NoDensityError
 from pyro_ext.families.family import value_and_score
-from pyro_ext.fitting.networks import minimise
-from pyro_ext.joint.program import seeded
+from pyro_ext.fitting.networks import minimise, rows_of
+from pyro_ext.joint.program import Program, seeded
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -284,7 +284,9 @@ def test_a_network_that_diverges_goes_back_and_takes_smaller_steps():
         """Its minimum is at 0.2, and momentum carries full steps past a cliff at 0.21."""
         return (layer.weight.sum() - 0.2).abs() + 0 * (0.21 - layer.weight.sum()).sqrt()
 
-    losses = torch.tensor(minimise(loss, layer, (X,), num_steps=400, progress=False))
+    losses = torch.tensor(
+        minimise(loss, layer, rows_of(Program(loss, (X,))), num_steps=400, progress=False)
+    )
     assert losses.isnan().any()
     assert losses[-1] < 0.01
 

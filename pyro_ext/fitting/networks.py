@@ -159,10 +159,9 @@ class NetworkStep(Replay):
 def minimise(
     loss: Callable[..., Tensor | Estimate],
     module: nn.Module,
-    data: Sequence[Tensor] = (),
+    rows: Rows,
     *,
-    batches: Iterable[Any] | None = None,
-    batch_size: int = BATCH_SIZE,
+    rates: Mapping[int, float] | None = None,
     state: Sequence[Tensor] = (),
     num_steps: int,
     peak: float = 1.0,
@@ -172,12 +171,10 @@ def minimise(
 ) -> list[float]:
     """Train ``module`` on ``loss(*batch)``, and return the loss at each step.
 
-    The batches are the user's own, or else rows of the tensors in ``data``. Tensors that change
-    between steps must be among ``state``, and ``loss`` then gives their next values. Ctrl-C ends
-    training early.
+    ``rates`` replace the usual step sizes. Tensors that change between steps must be among
+    ``state``, and ``loss`` then gives their next values. Ctrl-C ends training early.
     """
     check_schedule(num_steps, compile)
-    require_count("batch_size", batch_size)
     seed = int(torch.randint(2**62, ())) if seed is None else seed
     require_count("seed", seed, minimum=0)
     leaves = [leaf for leaf in module.parameters() if leaf.requires_grad]
@@ -188,8 +185,8 @@ def minimise(
 
     losses: list[float] = []
     with tqdm(unit="step", disable=not progress) as bar, seeded(seed), torch.inference_mode(False):
-        rows = _rows_of(Program(loss, tuple(data)), batches, batch_size)
-        step = NetworkStep(estimate, leaves, state, rates_for(leaves, module), rows.stream)
+        rates = rates_for(leaves, module) | dict(rates or {})
+        step = NetworkStep(estimate, leaves, state, rates, rows.stream)
         try:
             step.descend(num_steps, compile, bar, losses, peak)
         except KeyboardInterrupt:
@@ -202,7 +199,11 @@ def minimise(
     return losses
 
 
-def _rows_of(program: Program, batches: Iterable[Any] | None, batch_size: int) -> Rows:
+def rows_of(
+    program: Program, batches: Iterable[Any] | None = None, batch_size: int = BATCH_SIZE
+) -> Rows:
+    """The user's own batches, or else rows of the program's arguments."""
+    require_count("batch_size", batch_size)
     data = program.args
     if (batches is None) == (not data):
         raise ValueError("Pass the data as tensors or as batches, and not both.")

@@ -1,15 +1,20 @@
-"""Encoder-decoder models, and small networks to build them from."""
+"""Bayesian networks, encoder-decoder models, and small networks to build them from."""
 
+from .bayesian_network import BayesianNetwork
+from .calibration import Calibration
 from .free_energy import FreeEnergy
 from .gsn import VariationalGSN
 from .heads import BernoulliHead, CategoricalHead, NormalHead
 from .pictures import plot_chains
 from .sequences import SequenceDecoder, SequenceEncoder, TokenSequence
 from .transcoder import VariationalTranscoder
+from .uncertainty_plots import plot_bands, plot_maps
 from .vocabulary import Vocabulary
 
 __all__ = [
+    "BayesianNetwork",
     "BernoulliHead",
+    "Calibration",
     "CategoricalHead",
     "FreeEnergy",
     "NormalHead",
@@ -19,5 +24,7 @@ __all__ = [
     "VariationalGSN",
     "VariationalTranscoder",
     "Vocabulary",
+    "plot_bands",
     "plot_chains",
+    "plot_maps",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
@@ -12,10 +13,11 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
-from ..fitting.networks import BATCH_SIZE, minimise
-from ..joint.program import seeded
+from ..fitting.networks import BATCH_SIZE, minimise, rows_of
+from ..joint.program import Program, seeded
 from ..objectives.base import Estimate
 
 
@@ -37,11 +39,24 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
             part.training = mode
 
 
+def register(name: str, module: nn.Module) -> None:
+    """As ``pyro.module``. Another module may hold these names, and ``SVI`` would train that one."""
+    store = pyro.get_param_store()
+    for own_name, weights in module.named_parameters():
+        key = param_with_module_name(name, own_name)
+        if key in store and store[key] is not weights:
+            del store[key]
+    with warnings.catch_warnings():  # Pyro warns of each tensor that is not learned.
+        warnings.filterwarnings("ignore", ".*requires_grad=False")
+        pyro.module(name, module)
+
+
 def train(
     loss: Callable[..., Estimate],
     module: nn.Module,
     data: Sequence[Tensor],
     batches: Iterable[Any] | None,
+    batch_size: int,
     **options: Any,
 ) -> list[float]:
     """Distributions check their arguments on one batch only, as a check cannot be traced."""
@@ -58,7 +73,9 @@ def train(
         for batch in first:
             _try_on(loss, batch)
     with pyro.validation_enabled(False), in_mode(module, training=True):
-        return minimise(loss, module, data, batches=batches, **options)
+        return minimise(
+            loss, module, rows_of(Program(loss, tuple(data)), batches, batch_size), **options
+        )
 
 
 def _try_on(loss: Callable[..., Estimate], batch: Any) -> None:

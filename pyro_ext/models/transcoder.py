@@ -8,7 +8,6 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.params import param_with_module_name
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent
 
@@ -18,7 +17,7 @@ from ..fitting.step import Compile
 from ..objectives.base import Estimate
 from .free_energy import FreeEnergy, estimate_free_energy
 from .rows import is_dirac, over_rows, prior_for, require_rows, require_shape, typical_value
-from .training import in_mode, require_number, train
+from .training import in_mode, register, require_number, train
 
 STORE_NAME = "transcoder"
 
@@ -76,7 +75,7 @@ class VariationalTranscoder(nn.Module):
         is masked, so that an ELBO's loss is the reconstruction term, and no bound.
         """
         require_rows("y", y)
-        self._register()
+        register(STORE_NAME, self)
         with torch.no_grad(), in_mode(self.encoder, training=False):
             example = self.encode(y[:1])
         prior: Any = self.prior_for(example)
@@ -91,7 +90,7 @@ class VariationalTranscoder(nn.Module):
 
     def guide(self, y: Tensor, x: Tensor | None = None) -> Tensor:
         """The Pyro guide for ``model``. It does not read ``x``."""
-        self._register()
+        register(STORE_NAME, self)
         posterior = self.encode(y)
         with pyro.plate("rows", len(y), dim=-1, device=y.device):
             return pyro.sample("z", posterior)
@@ -188,15 +187,6 @@ class VariationalTranscoder(nn.Module):
             progress=progress,
             compile=compile,
         )
-
-    def _register(self) -> None:
-        """Another transcoder's weights may hold these names, and ``SVI`` would train those."""
-        store = pyro.get_param_store()
-        for name, weights in self.named_parameters():
-            key = param_with_module_name(STORE_NAME, name)
-            if key in store and store[key] is not weights:
-                del store[key]
-        pyro.module(STORE_NAME, self)
 
 
 def _paired(y: Any, x: Tensor | None) -> list[Tensor]:

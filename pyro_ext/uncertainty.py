@@ -1,0 +1,189 @@
+"""Splitting predictive uncertainty into noise (aleatoric) and ignorance (epistemic).
+
+Draws go along the first dimension, and any batch shape may follow. In place of one tensor, each
+function takes an iterable of chunks of draws, and then holds only one chunk at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+__all__ = ["Classification", "Regression", "classification", "regression"]
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Kendall and Gal's (2017) split. Both parts are variances."""
+
+    mean: Tensor
+    aleatoric: Tensor
+    """The mean of the draws' variances."""
+    epistemic: Tensor
+    """The variance of their means."""
+
+    @property
+    def total(self) -> Tensor:
+        """The variance of the mixture of the draws."""
+        return self.aleatoric + self.epistemic
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Kwon et al.'s (2018) split of the covariance of the one-hot label, and that of its entropy.
+
+    The matrices are formed only when they are read.
+    """
+
+    probs: Tensor
+    """The mean of the draws, with the classes last."""
+    aleatoric_diagonal: Tensor
+    epistemic_diagonal: Tensor
+    expected_entropy: Tensor
+    """The aleatoric part of ``entropy``, in nats."""
+    _covariance: Callable[[], Tensor] = field(repr=False)
+
+    @cached_property
+    def epistemic(self) -> Tensor:
+        """``mean((p_t - p)(p_t - p)')``."""
+        return self._covariance()
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """``mean(diag(p_t) - p_t p_t')``."""
+        return self.total - self.epistemic
+
+    @property
+    def total(self) -> Tensor:
+        """``diag(p) - p p'``."""
+        return self.probs.diag_embed() - _outer(self.probs[None])
+
+    @property
+    def entropy(self) -> Tensor:
+        return _entropy(self.probs)
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """The epistemic part of ``entropy``."""
+        return (self.entropy - self.expected_entropy).clamp(min=0)
+
+
+def regression(
+    means: Tensor | Iterable[tuple[Tensor, Tensor]], variances: Tensor | float | None = None
+) -> Regression:
+    """From each draw's mean and variance, or from an iterable of such pairs.
+
+    ``variances`` may be one number, or have the draws first and fewer dimensions after them.
+
+    >>> split = regression(torch.tensor([1.0, 3.0]), torch.tensor([0.5, 1.5]))
+    >>> split.aleatoric, split.epistemic
+    (tensor(1.), tensor(1.))
+    """
+    if isinstance(means, Tensor) == (variances is None):
+        raise TypeError("Pass means and variances as tensors, or one iterable of pairs of them.")
+    centre, noise = _Moments(), _Moments()
+    for mean, variance in [(means, variances)] if isinstance(means, Tensor) else means:
+        _require_draws("means", mean, 1)
+        variance = torch.as_tensor(variance).to(mean)
+        if (variance < 0).any():
+            raise ValueError("variances must not be negative.")
+        padding = (1,) * (mean.dim() - variance.dim())
+        shape = variance.shape[:1] + padding + variance.shape[1:]
+        sizes = zip(shape, mean.shape, strict=False)
+        if len(shape) > mean.dim() or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(
+                f"variances of shape {tuple(variance.shape)} do not suit means of shape "
+                f"{tuple(mean.shape)}. Both have the draws along their first dimension."
+            )
+        centre.add(mean)
+        noise.add(variance.reshape(shape).expand_as(mean))
+    return Regression(centre.mean, noise.mean, centre.variance)
+
+
+def classification(probs: Tensor | Iterable[Tensor], *, matrices: bool = False) -> Classification:
+    """From each draw's probabilities, with the classes last, or from an iterable of chunks of them.
+
+    An iterable gives the matrices only with ``matrices``, as they must be summed on the way.
+
+    >>> split = classification(torch.tensor([[1.0, 0.0], [0.0, 1.0]]))
+    >>> split.aleatoric_diagonal, split.epistemic_diagonal
+    (tensor([0., 0.]), tensor([0.2500, 0.2500]))
+    """
+    centre, noise, entropy = _Moments(matrices), _Moments(), _Moments()
+    for chunk in [probs] if isinstance(probs, Tensor) else probs:
+        _require_draws("probs", chunk, 2)
+        tolerance = max(1e-3, 8 * torch.finfo(chunk.dtype).eps)
+        if (chunk < 0).any() or ((chunk.sum(-1) - 1).abs() > tolerance).any():
+            raise ValueError(
+                "probs must sum to one along their last dimension. Apply softmax to logits, and "
+                "give a Bernoulli's p as torch.stack([1 - p, p], -1)."
+            )
+        centre.add(chunk)
+        noise.add(chunk * (1 - chunk))
+        entropy.add(_entropy(chunk))
+
+    def covariance() -> Tensor:
+        if matrices:
+            return centre.scatter / centre.count
+        if isinstance(probs, Tensor):
+            return _outer(probs - centre.mean) / centre.count
+        raise ValueError("The draws are gone. Pass matrices=True, or read the diagonals.")
+
+    return Classification(centre.mean, noise.mean, centre.variance, entropy.mean, covariance)
+
+
+class _Moments:
+    """A running mean and scatter, merged chunk by chunk so that nothing large cancels."""
+
+    scatter: Tensor
+
+    def __init__(self, is_matrix: bool = False) -> None:
+        self.count, self.is_matrix = 0, is_matrix
+        self._mean: Tensor | None = None
+
+    def add(self, draws: Tensor) -> None:
+        mean, total = draws.mean(0), self.count + len(draws)
+        scatter = self._squares(draws - mean)
+        if self._mean is not None:
+            shift = mean - self._mean
+            between = self._squares(shift[None]) * (self.count * len(draws) / total)
+            mean, scatter = (
+                self._mean + shift * (len(draws) / total),
+                self.scatter + scatter + between,
+            )
+        self._mean, self.scatter, self.count = mean, scatter, total
+
+    @property
+    def mean(self) -> Tensor:
+        if self._mean is None:
+            raise ValueError("There are no draws.")
+        return self._mean
+
+    @property
+    def variance(self) -> Tensor:
+        return (self.scatter.diagonal(0, -2, -1) if self.is_matrix else self.scatter) / self.count
+
+    def _squares(self, offsets: Tensor) -> Tensor:
+        return _outer(offsets) if self.is_matrix else offsets.square().sum(0)
+
+
+def _outer(rows: Tensor) -> Tensor:
+    return torch.einsum("t...i,t...j->...ij", rows, rows)
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    return torch.special.entr(probs).sum(-1)
+
+
+def _require_draws(name: str, draws: Tensor, dims: int) -> None:
+    if not (isinstance(draws, Tensor) and draws.is_floating_point()):
+        raise TypeError(f"{name} must be a tensor of floating-point numbers.")
+    if draws.dim() < dims or not len(draws):
+        raise ValueError(
+            f"{name} must have one or more draws along the first dimension, and {dims} or more "
+            f"dimensions, not the shape {tuple(draws.shape)}."
+        )
