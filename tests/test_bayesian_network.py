@@ -85,7 +85,9 @@ def test_the_noise_of_training_is_that_of_the_drawn_weights(posterior):
 def test_the_kl_has_the_gradient_of_the_closed_form():
     weights = GaussianWeights([{"weight": torch.randn(3, 2)} for _ in range(2)], 0.7)
     (mean,), (log_width,) = weights.means, weights.log_widths
-    exact = dist.kl_divergence(dist.Normal(mean, log_width.exp()), dist.Normal(0.0, 0.7)).sum()
+    exact = torch.distributions.kl_divergence(
+        dist.Normal(mean, log_width.exp()), dist.Normal(0.0, 0.7)
+    ).sum()
     assert_close(*(torch.autograd.grad(kl, [mean, log_width]) for kl in (weights.kl(), exact)))
 
 
@@ -124,7 +126,7 @@ def test_each_pixel_gets_its_own_split_and_normalisation_keeps_working(
     alone = network.predict(images[:1], num_draws=8, seed=0)
     field = "epistemic" if likelihood == "gaussian" else "epistemic_diagonal"
     assert_close(getattr(alone, field), getattr(split, field)[:1], atol=1e-5, rtol=1e-3)
-    assert network.module[1].running_mean.abs().max() > 0.01
+    assert (network.module[1].running_var - 1).abs().max() > 0.1
     assert_close(module.state_dict(), before)
     assert len(plot_maps(images, split, masks).axes) == 4 * 5 + 2
 

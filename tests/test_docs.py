@@ -32,7 +32,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     exec(compile(examples(page), page.name, "exec"), names)
-    products = pyro_ext.FitResult, pyro_ext.VariationalTranscoder
+    products = pyro_ext.FitResult, pyro_ext.VariationalTranscoder, pyro_ext.BayesianNetwork
     assert any(isinstance(value, products) for value in names.values())
 
 

@@ -106,9 +106,13 @@ class BayesianNetwork(nn.Module):
 
         It records ``mean`` and ``variance``, or ``probs``, which ``uncertainty`` takes as they are.
         """
+        register("network", self.module)
+        return self.frozen_model(x, y)
+
+    def frozen_model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """The same model, in which Pyro does not learn the weights that are not random."""
         if not self.inputs.is_set:
             self._set_scales(lambda: [(x, y)])
-        register("network", self.module)
         shapes = dict(zip(self.posterior.names, self.posterior.means, strict=True))
         weights = {
             name: pyro.sample(
@@ -178,14 +182,8 @@ class BayesianNetwork(nn.Module):
         losses, self.result = self._descend(rows, num_steps, kl_weight, options), None
         self.eval()
         if guide is not None:
-            held = [p for p in self.module.parameters() if p.requires_grad]
-            self.module.requires_grad_(False)
-            try:
-                fed = list(_pairs(rows)) if isinstance(rows, Feed) else None
-                self.result = fit(self, *data, batches=fed, guide=guide(self), loss=loss, **options)
-            finally:
-                for parameter in held:
-                    parameter.requires_grad_()
+            fed, model = list(_pairs(rows)) if isinstance(rows, Feed) else None, self.frozen_model
+            self.result = fit(model, *data, batches=fed, guide=guide(model), loss=loss, **options)
         return losses
 
     @torch.no_grad()

@@ -84,7 +84,7 @@ def plot_maps(
         panel, is_part = panel.detach().float().cpu(), title in ("aleatoric", "epistemic")
         limits = {"vmin": float(panel.min()), "vmax": float(panel.max())}
         for axes, picture in zip(column, panel, strict=True):
-            drawn = axes.imshow(picture, cmap="magma" if is_part else "gray", **limits)
+            drawn = axes.imshow(picture.numpy(), cmap="magma" if is_part else "gray", **limits)
             axes.set_axis_off()
         column[0].set_title(title)
         if is_part:
