@@ -124,7 +124,7 @@ CASES = {"vessels": vessels, "lesions": lesions}
 def add_arguments(parser):
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--posterior", choices=["gaussian", "dropout"], default="gaussian")
     parser.add_argument("--pictures", type=Path, default=Path(), help="the folder for the maps")
 

@@ -82,6 +82,20 @@ def test_the_noise_of_training_is_that_of_the_drawn_weights(posterior):
     assert abs(local.std() / whole.std() - 1) < 0.08
 
 
+def test_flipout_gives_each_image_the_noise_of_a_whole_draw():
+    weights = GaussianWeights([{"weight": torch.randn(1, 6, 2, 2), "bias": torch.ones(1)}], 1.0)
+    x = torch.rand(1, 6, 3, 3).expand(50, -1, -1, -1)
+
+    def pooled(drawn):
+        return nn.functional.conv2d(x, drawn["weight"], drawn["bias"]).sum((1, 2, 3))
+
+    with torch.no_grad():
+        flipped = torch.stack([weights.train_on(pooled) for _ in range(1500)])
+        whole = torch.stack([pooled(weights.draw(0))[0] for _ in range(4000)])
+    assert abs(flipped.std() / whole.std() - 1) < 0.08
+    assert flipped.mean(1).std() < whole.std() / 4
+
+
 def test_the_kl_has_the_gradient_of_the_closed_form():
     weights = GaussianWeights([{"weight": torch.randn(3, 2)} for _ in range(2)], 0.7)
     (mean,), (log_width,) = weights.means, weights.log_widths

@@ -82,11 +82,15 @@ def plot_maps(
     )
     for column, (title, panel) in zip(grid.T, panels.items(), strict=True):
         panel, is_part = panel.detach().float().cpu(), title in ("aleatoric", "epistemic")
-        limits = {"vmin": float(panel.min()), "vmax": float(panel.max())}
+        # A few pixels hold most of the epistemic part, and would leave the rest black.
+        top = panel.flatten().topk(1 + is_part * panel.numel() // 500).values[-1]
+        limits = {"vmin": float(panel.min()), "vmax": float(top)}
         for axes, picture in zip(column, panel, strict=True):
             drawn = axes.imshow(picture.numpy(), cmap="magma" if is_part else "gray", **limits)
             axes.set_axis_off()
         column[0].set_title(title)
         if is_part:
-            figure.colorbar(drawn, ax=column, location="bottom", pad=0.01, label="variance")
+            figure.colorbar(
+                drawn, ax=column, location="bottom", pad=0.01, extend="max", label="variance"
+            )
     return figure

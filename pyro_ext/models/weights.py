@@ -16,6 +16,15 @@ from ..fitting.networks import rates_for
 
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LAYERS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)  # type: ignore[assignment]
+OPERATIONS = (
+    F.linear,
+    F.conv1d,
+    F.conv2d,
+    F.conv3d,
+    F.conv_transpose1d,
+    F.conv_transpose2d,
+    F.conv_transpose3d,
+)
 NOISE = "log_noise"
 """The name, among the weights, of the log of a constant noise level."""
 NOISE_PRIOR_SCALE, FIRST_WIDTH, WIDTH_RATE = 2.0, 0.02, 0.02
@@ -160,9 +169,10 @@ class GaussianWeights(WeightPosterior):
 
 
 class _LocalNoise(TorchFunctionMode):
-    """Local reparameterisation (Kingma et al. 2015): each row gets its own draw of the weights.
+    """Gives each row its own draw of the weights, which batch normalisation then cannot undo.
 
-    It is exact only where a row meets the weights once, so other layers share one draw.
+    Where a row meets the weights once, that is local reparameterisation (Kingma et al. 2015).
+    Elsewhere each row flips the signs of one shared draw (Wen et al. 2018).
     """
 
     def __init__(self, moments: Mapping[int, tuple[Tensor, Tensor]]) -> None:
@@ -170,18 +180,34 @@ class _LocalNoise(TorchFunctionMode):
         self.moments = moments
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if (
-            func is not F.linear
+            func not in OPERATIONS
             or len(args) < 3
             or id(args[1]) not in self.moments
-            or args[0].dim() != 2
+            or args[0].dim() < 2
         ):
-            return func(*args, **(kwargs or {}))
-        x, (weight, width) = args[0], self.moments[id(args[1])]
-        bias, bias_width = self.moments.get(id(args[2]), (args[2], None))
-        variance = F.linear(x * x, width * width, None if bias_width is None else bias_width**2)
-        mean = F.linear(x, weight, bias)
-        return mean + (variance + 1e-12).sqrt() * torch.randn_like(mean)
+            return func(*args, **kwargs)
+        x, drawn, drawn_bias, *rest = args
+        weight, width = self.moments[id(drawn)]
+        bias, bias_width = self.moments.get(id(drawn_bias), (drawn_bias, None))
+        mean = func(x, weight, bias, *rest, **kwargs)
+        if x.dim() == 2 and func is F.linear:
+            variance = F.linear(x * x, width * width, None if bias_width is None else bias_width**2)
+            return mean + (variance + 1e-12).sqrt() * torch.randn_like(mean)
+        axis = x.dim() - 1 if func is F.linear else 1
+        bias_offset = None if bias_width is None else drawn_bias - bias
+        offset = func(x * _signs(x, axis), drawn - weight, bias_offset, *rest, **kwargs)
+        return mean + offset * _signs(mean, axis)
+
+
+def _uniform(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    shape = [size if dim in axes else 1 for dim, size in enumerate(tensor.shape)]
+    return torch.rand(shape, device=tensor.device)
+
+
+def _signs(tensor: Tensor, axis: int) -> Tensor:
+    return 2 * (_uniform(tensor, (0, axis)) < 0.5).to(tensor) - 1
 
 
 class DropoutWeights(WeightPosterior):
@@ -199,7 +225,7 @@ class DropoutWeights(WeightPosterior):
 
     def draw(self, member: int) -> Weights:
         weights = {name: mean[member] for name, mean in zip(self.names, self.means, strict=True)}
-        return weights | {name: _drop(weights[name], 1, self.rate) for name in self.dropped}
+        return weights | {name: _drop(weights[name], (1,), self.rate) for name in self.dropped}
 
     def train_on(self, run: Run) -> Tensor:
         def one(means: list[Tensor]) -> Tensor:
@@ -216,18 +242,14 @@ class _RowDropout(TorchFunctionMode):
         self.weights, self.rate = weights, rate
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (F.linear, F.conv1d, F.conv2d, F.conv3d) and id(args[1]) in self.weights:
+        if func in OPERATIONS and id(args[1]) in self.weights:
             axis = args[0].dim() - 1 if func is F.linear else 1
-            args = (_drop(args[0], axis, self.rate, by_row=axis > 0), *args[1:])
+            args = (_drop(args[0], (0, axis), self.rate), *args[1:])
         return func(*args, **(kwargs or {}))
 
 
-def _drop(tensor: Tensor, axis: int, rate: float, by_row: bool = False) -> Tensor:
-    shape = [
-        size if dim == axis or (by_row and not dim) else 1 for dim, size in enumerate(tensor.shape)
-    ]
-    is_kept = torch.rand(shape, device=tensor.device) >= rate
-    return tensor * (is_kept.to(tensor) / (1 - rate))
+def _drop(tensor: Tensor, axes: tuple[int, ...], rate: float) -> Tensor:
+    return tensor * ((_uniform(tensor, axes) >= rate).to(tensor) / (1 - rate))
 
 
 def droppable(module: nn.Module, names: list[str]) -> list[str]:
