@@ -6,7 +6,7 @@ function takes an iterable of chunks of draws, and then holds only one chunk at 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -45,12 +45,17 @@ class Classification:
     epistemic_diagonal: Tensor
     expected_entropy: Tensor
     """The aleatoric part of ``entropy``, in nats."""
-    _covariance: Callable[[], Tensor] = field(repr=False)
+    _draws: Tensor | None = field(repr=False)
+    _covariance: Tensor | None = field(repr=False)
 
     @cached_property
     def epistemic(self) -> Tensor:
         """``mean((p_t - p)(p_t - p)')``."""
-        return self._covariance()
+        if self._covariance is not None:
+            return self._covariance
+        if self._draws is None:
+            raise ValueError("The draws are gone. Pass matrices=True, or read the diagonals.")
+        return _outer(self._draws - self.probs) / len(self._draws)
 
     @property
     def aleatoric(self) -> Tensor:
@@ -125,15 +130,9 @@ def classification(probs: Tensor | Iterable[Tensor], *, matrices: bool = False) 
         centre.add(chunk)
         noise.add(chunk * (1 - chunk))
         entropy.add(_entropy(chunk))
-
-    def covariance() -> Tensor:
-        if matrices:
-            return centre.scatter / centre.count
-        if isinstance(probs, Tensor):
-            return _outer(probs - centre.mean) / centre.count
-        raise ValueError("The draws are gone. Pass matrices=True, or read the diagonals.")
-
-    return Classification(centre.mean, noise.mean, centre.variance, entropy.mean, covariance)
+    parts = centre.mean, noise.mean, centre.variance, entropy.mean
+    covariance = centre.scatter / centre.count if matrices else None
+    return Classification(*parts, probs if isinstance(probs, Tensor) else None, covariance)
 
 
 class _Moments:

@@ -171,6 +171,67 @@ def test_a_state_dict_restores_a_new_network():
     assert trace.nodes["y"]["fn"].log_prob(y).shape == (30,)
 
 
+def test_a_prior_predictive_check_fixes_no_scale_and_fits_nothing():
+    network, y = BayesianNetwork(mlp(), members=1), 1000 + 100 * X[:, 0]
+    Predictive(network, num_samples=2)(X[:1])
+    network(X[:1], y[:1])
+    with pytest.raises(RuntimeError, match="Call fit"):
+        network.predict(X)
+    assert fitted(network, X, y, num_steps=150).evaluate(X, y, num_draws=50).rmse < 10
+
+
+def test_a_guides_draws_are_saved_and_cast():
+    network = fitted(
+        BayesianNetwork(nn.Linear(1, 1)), X, X.sin(), guide=pyro_ext.AutoFlow, num_steps=0
+    )
+    twin = BayesianNetwork(nn.Linear(1, 1))
+    twin.load_state_dict(network.state_dict())
+    assert_close(twin.double().predict(X, seed=0).mean.float(), network.predict(X, seed=0).mean)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "outputs"), [("categorical", 2), ("gaussian", 2), ("gaussian", 1)]
+)
+def test_a_sequence_has_its_features_last_in_any_units(likelihood, outputs):
+    signal = torch.randn(64, 2, 2, dtype=torch.float64)
+    x, labels = signal * torch.tensor([300.0, 1e6]) + 1.7e9, signal[..., 0] > 0
+    y = labels if likelihood == "categorical" else (signal * torch.tensor([1, 100]))[..., :outputs]
+    network = fitted(BayesianNetwork(mlp(2, outputs), likelihood, members=1), x, y, num_steps=190)
+    split = network.predict(x, num_draws=20)
+    first = (
+        split.probs.argmax(-1)
+        if likelihood == "categorical"
+        else split.mean.view(64, 2, -1)[..., 0]
+    )
+    assert ((first > 0) == labels).float().mean() > 0.85
+
+
+def test_a_frozen_part_keeps_its_units_and_statistics():
+    module = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1), nn.Sigmoid())
+    module[:2].requires_grad_(False)
+    network = fitted(BayesianNetwork(module, prior_scale=1.0), X + 5, X, num_steps=5)
+    assert_close(network.module[1].state_dict(), module[1].state_dict())
+    with torch.no_grad():
+        module[2].load_state_dict(
+            {"weight": network.posterior.means[0][0], "bias": network.posterior.means[1][0]}
+        )
+        assert_close(network.predict(X + 5).mean, module.eval()(X + 5)[:, 0], atol=0.01, rtol=0)
+
+
+def test_a_module_may_list_a_layer_twice_and_squeeze_its_output():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.Linear(1, 1)
+            self.layers = nn.Sequential(layer, nn.Tanh(), layer)
+
+        def forward(self, x):
+            return self.layers(x).squeeze()
+
+    network = copy.deepcopy(fitted(BayesianNetwork(Twice()), X, X, num_steps=2))
+    assert network.predict(X[:1], num_draws=2).mean.shape == (1,)
+
+
 def test_calibration_figures_match_their_definitions():
     y = torch.randn(40_000)
     right, narrow = (calibration.of_regression([(0 * y, s + 0 * y)] * 2, y) for s in (1.0, 0.5))
@@ -198,6 +259,8 @@ X = torch.linspace(0, 1, 8)[:, None]
     [
         (lambda: BayesianNetwork(mlp(), "poisson"), ValueError, "likelihood must be"),
         (lambda: BayesianNetwork(mlp(), weights="head"), ValueError, "weights must be"),
+        (lambda: BayesianNetwork(mlp().append(nn.Sigmoid()), "bernoulli"), ValueError, "logits"),
+        (lambda: fitted(BayesianNetwork(mlp()), X[:, 0], X), ValueError, "cannot read x"),
         (lambda: BayesianNetwork(nn.ReLU()), ValueError, "no linear"),
         (
             lambda: BayesianNetwork(mlp(), weights="last", members=2),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from .. import uncertainty
 from ..checks import require_count
+from ..errors import first_line
 from ..fitting.fit import fit
 from ..fitting.networks import minimise, rows_of
 from ..fitting.result import FitResult
@@ -23,8 +25,16 @@ from ..joint.batches import Feed, Rows
 from ..joint.program import Model, Program, seeded
 from ..objectives.base import Estimate
 from . import calibration
-from .likelihoods import LIKELIHOODS, SMALLEST_NOISE, class_log_probs, halves, lone_channel_dropped
-from .scaling import Scaling
+from .likelihoods import LIKELIHOODS, SMALLEST_NOISE, class_log_probs, halves
+from .modules import (
+    expects_raw_inputs,
+    final_activation,
+    frozen_parts,
+    reads_last,
+    with_weights,
+    writes_last,
+)
+from .scaling import Resizable, Scaling
 from .training import in_mode, register, require_number
 from .weights import (
     NOISE,
@@ -41,10 +51,11 @@ SMALL_NETWORK, MEMBERS, MOST_GUIDED_WEIGHTS = 5000, 6, 5000
 BATCH_ROWS, BATCH_ELEMENTS, PREDICTED_ELEMENTS = 128, 2**17, 2**18
 # Independent Gaussians pay too much for each weight of a hidden layer, and so switch units off.
 HIDDEN_KL_WEIGHT = 0.4
+GUIDE_DRAWS = 4096
 ANNEALED_SHARE, FIRST_LOG_NOISE = 0.5, -1.0
 
 
-class BayesianNetwork(nn.Module):
+class BayesianNetwork(Resizable):
     """A copy of ``module`` with priors on its weights. Calling it runs it as a Pyro model.
 
     Args:
@@ -61,8 +72,12 @@ class BayesianNetwork(nn.Module):
         prior_scale: The prior's sd for every weight. By default each tensor has its own.
         noise: A known sd for ``"gaussian"``, in the targets' units. By default it is a latent.
         logit_noise: Take the later half of the channels as the sds of noise on the logits.
-        standardise: Whether to scale the inputs, and Gaussian targets, by the first data seen.
+        standardise: Whether to scale the inputs, and Gaussian targets, by the first fit's data.
     """
+
+    is_fitted: Tensor
+    guide_draws: Tensor
+    """A row of all random weights for each draw, if the last fit had a guide."""
 
     def __init__(
         self,
@@ -92,12 +107,18 @@ class BayesianNetwork(nn.Module):
         if logit_noise and self.is_regression:
             raise ValueError("logit_noise is for the 'categorical' and 'bernoulli' likelihoods.")
         self.noise, self.logit_noise, self.standardise = noise, logit_noise, standardise
-        self.module = copy.deepcopy(module)
+        if not self.is_regression and (last := final_activation(module)):
+            raise ValueError(f"module must give logits. Drop its final {type(last).__name__}.")
+        self.module, self.frozen = copy.deepcopy(module), frozen_parts(module)
         self.names = chosen_weights(self.module, weights)
         for name in self.names:
             self.module.get_parameter(name).requires_grad_(False)
         self.posterior = self._new_posterior(posterior, members, dropout, prior_scale)
         self.inputs, self.targets = Scaling(), Scaling()
+        self.register_buffer("is_fitted", torch.tensor(False, device=self._like.device))
+        self.register_buffer("guide_draws", self._like.new_zeros(0))
+        self.has_scales = False
+        self.eval()
         self.result: FitResult | None = None
         """What ``pyro_ext.fit`` gave, if the last fit had a ``guide``."""
 
@@ -111,8 +132,9 @@ class BayesianNetwork(nn.Module):
 
     def frozen_model(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """The same model, in which Pyro does not learn the weights that are not random."""
-        if not self.inputs.is_set:
+        if not (self.has_scales or self.is_fitted):
             self._set_scales(lambda: [(x, y)])
+            self.has_scales = y is not None
         shapes = dict(zip(self.posterior.names, self.posterior.means, strict=True))
         weights = {
             name: pyro.sample(
@@ -170,7 +192,7 @@ class BayesianNetwork(nn.Module):
         for pair in _pairs(rows):
             for name, tensor in zip("xy", pair, strict=True):
                 _require_finite(name, tensor)
-        if not self.inputs.is_set:
+        if not self.is_fitted:
             self._set_scales(lambda: _pairs(rows))
         for pair in _pairs(rows):
             self._checked_target(*pair)
@@ -180,10 +202,15 @@ class BayesianNetwork(nn.Module):
         require_number("kl_weight", kl_weight)
         options: dict[str, Any] = {"seed": seed, "progress": progress, "compile": compile}
         losses, self.result = self._descend(rows, num_steps, kl_weight, options), None
+        self.guide_draws, self.has_scales = self._like.new_zeros(0), True
+        self.is_fitted.fill_(True)
         self.eval()
         if guide is not None:
             fed, model = list(_pairs(rows)) if isinstance(rows, Feed) else None, self.frozen_model
             self.result = fit(model, *data, batches=fed, guide=guide(model), loss=loss, **options)
+            draws = self.result.sample(GUIDE_DRAWS, sites=self.posterior.names)
+            tables = [draws[name].reshape(GUIDE_DRAWS, -1) for name in self.posterior.names]
+            self.guide_draws = torch.cat(tables, 1)
         return losses
 
     @torch.no_grad()
@@ -222,14 +249,14 @@ class BayesianNetwork(nn.Module):
     def draw_weights(self, n: int) -> Iterator[Weights]:
         """``n`` draws of the random tensors, one at a time, by the names of their sites."""
         require_count("n", n)
-        if self.result is None:
+        if not len(self.guide_draws):
             first = int(torch.randint(self.posterior.size, ()))
             yield from (self.posterior.draw((first + i) % self.posterior.size) for i in range(n))
             return
-        for start in range(0, n, 256):
-            seed, count = int(torch.randint(2**62, ())), min(256, n - start)
-            draws = self.result.sample(count, sites=self.posterior.names, seed=seed)
-            yield from ({name: draws[name][i] for name in draws} for i in range(count))
+        shapes = [mean.shape[1:] for mean in self.posterior.means]
+        for row in itertools.islice(itertools.cycle(torch.randperm(GUIDE_DRAWS).tolist()), n):
+            pieces = self.guide_draws[row].split([shape.numel() for shape in shapes])
+            yield dict(zip(self.posterior.names, map(torch.reshape, pieces, shapes), strict=True))
 
     def _new_posterior(
         self, kind: str, members: int | None, dropout: float, prior_scale: float | None
@@ -265,37 +292,45 @@ class BayesianNetwork(nn.Module):
     def _like(self) -> Tensor:
         return self.module.get_parameter(self.names[0])
 
+    def _channels_first(self, x: Tensor) -> Tensor:
+        return x.movedim(-1, 1) if reads_last(self.module, x) else x
+
     def _output(self, weights: Weights, x: Tensor) -> Tensor:
-        if x.is_floating_point() or x.dtype in (torch.uint8, torch.bool):  # Others are indices.
-            loc, scale = self.inputs.like(x)
-            if x.dim() > 1 and x.shape[1] != len(loc):
-                raise ValueError(f"x must have {len(loc)} features or channels, not {x.shape[1]}.")
-            x = (x.to(loc) - loc) / scale
-        own = {name: weights[name] for name in self.names}
-        output = torch.func.functional_call(self.module, own, (x,))
+        if _is_numeric(x):
+            scaled = self.inputs.standardise(self._channels_first(x), self._like.dtype)
+            x = scaled.movedim(1, -1) if reads_last(self.module, x) else scaled
+        with with_weights(self.module, {name: weights[name] for name in self.names}):
+            output = self.module(x)
+        if torch.is_tensor(output) and len(x) == 1 and output.shape[:1] != (1,):
+            output = output[None]  # The module has squeezed its one row away.
         if not torch.is_tensor(output) or output.shape[:1] != x.shape[:1]:
             raise ValueError("module must return one tensor, with a row for each row of x.")
         return output[:, None] if output.dim() == 1 else output
 
     def _explain(self, weights: Weights, x: Tensor) -> Any:
-        """The distribution of each element of the targets."""
+        """The distribution of each element of the targets, laid out as the module's output is."""
         output = self._output(weights, x)
+        last = output.dim() - 1 if writes_last(self.module, output) else 1
+        output = output.movedim(last, 1)
         if not self.is_regression:
             log_probs = class_log_probs(output, self.likelihood == "bernoulli", self.logit_noise)
-            return dist.Categorical(logits=log_probs)
+            has_channels = log_probs.dim() > output.dim()
+            return dist.Categorical(
+                logits=log_probs.movedim(1, last) if has_channels else log_probs
+            )
         loc, scale = self.targets.like(output)
         if self.likelihood == "heteroscedastic":
             output, noise = halves(output)
+        elif self.noise is None:
+            noise = weights[NOISE].exp() + SMALLEST_NOISE
         else:
-            noise = (
-                weights[NOISE].exp() + SMALLEST_NOISE if self.noise is None else self.noise / scale
-            )
-        mean, sd = torch.broadcast_tensors(loc + scale * output, scale * noise)
-        return dist.Normal(lone_channel_dropped(mean), lone_channel_dropped(sd))
+            noise = self.noise / scale
+        moments = torch.broadcast_tensors(loc + scale * output, scale * noise)
+        return dist.Normal(*(part.movedim(1, last).squeeze(last) for part in moments))
 
     def _target(self, y: Tensor, shape: torch.Size) -> Tensor:
         """``shape`` is that of one row's targets."""
-        if shape not in (y.shape[1:], lone_channel_dropped(y).shape[1:]):
+        if [size for size in shape if size > 1] != [size for size in y.shape[1:] if size > 1]:
             raise ValueError(
                 f"Each row of y has shape {tuple(y.shape[1:])}, but under the {self.likelihood} "
                 f"likelihood module's outputs explain targets of shape {tuple(shape)}."
@@ -304,10 +339,16 @@ class BayesianNetwork(nn.Module):
 
     @torch.no_grad()
     def _trial(self, x: Tensor) -> tuple[Tensor, Any]:
-        """The output and the distribution for the first row, at some weights."""
+        """The output and the distribution for the first rows, at some weights."""
         with seeded(0), in_mode(self, training=False), pyro.validation_enabled(False):
             weights = self.posterior.draw(0)
-            return self._output(weights, x[:1]), self._explain(weights, x[:1])
+            try:
+                return self._output(weights, x[:2]), self._explain(weights, x[:2])
+            except RuntimeError as failure:
+                raise ValueError(
+                    f"module cannot read x, of shape {tuple(x.shape)} and type {x.dtype}: "
+                    f"{first_line(failure)}. One feature needs x[:, None], and numbers x.float()."
+                ) from failure
 
     def _checked_target(self, x: Tensor, y: Tensor) -> Tensor:
         found = self._trial(x)[1]
@@ -319,20 +360,17 @@ class BayesianNetwork(nn.Module):
         return target
 
     def _set_scales(self, pairs: Callable[[], Iterable[tuple[Tensor, Any]]]) -> None:
-        self.inputs.set((x for x, _ in pairs()), self._like, self.standardise)
-        self.targets.set([torch.zeros(1)], self._like)
+        self.inputs, self.targets = Scaling(), Scaling()
         x, y = next(iter(pairs()))
-        try:
-            output, found = self._trial(x)
-            if self.is_regression and y is not None:
-                shape = found.batch_shape[1:]
-                targets = (self._target(y, shape) for _, y in pairs())
-                is_lone = len(shape) + 1 < output.dim()
-                chunks = (y[:, None] if is_lone else y for y in targets)
-                self.targets.set(chunks, self._like, self.standardise)
-        except Exception:  # Scales from data that do not suit the module must not outlast the call.
-            self.inputs = Scaling()
-            raise
+        output, found = self._trial(x)
+        if self.standardise and _is_numeric(x) and not expects_raw_inputs(self.module, self.frozen):
+            self.inputs.set(self._channels_first(x) for x, _ in pairs())
+        is_scaled = self.standardise and self.is_regression and not final_activation(self.module)
+        if is_scaled and y is not None:
+            shape, last = found.batch_shape[1:], -1 if writes_last(self.module, output) else 1
+            targets = (self._target(y, shape) for _, y in pairs())
+            is_lone = len(shape) + 1 < output.dim()
+            self.targets.set(y[:, None] if is_lone else y.movedim(last, 1) for y in targets)
 
     def _descend(
         self, rows: Rows, num_steps: int, kl_weight: float, options: dict[str, Any]
@@ -355,6 +393,8 @@ class BayesianNetwork(nn.Module):
             return Estimate((kl - fit) / size, [step + 1])
 
         with pyro.validation_enabled(False), in_mode(self, training=True):
+            for name in self.frozen:  # Their running statistics belong to their weights.
+                self.module.get_submodule(name).eval()
             rates = self.posterior.rates()
             return minimise(
                 loss, self, rows, state=[step], rates=rates, num_steps=num_steps, **options
@@ -375,8 +415,15 @@ class BayesianNetwork(nn.Module):
                 yield tuple(torch.cat([getattr(part, name) for part in parts]) for name in fields)
 
     def _require_fitted(self) -> None:
-        if not self.inputs.is_set:
-            raise RuntimeError("This network has not seen data yet. Call fit first.")
+        if not self.is_fitted:
+            raise RuntimeError(
+                "This network has no posterior of its own. Call fit first, or, if you trained a "
+                "guide for it, pass that to Predictive."
+            )
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        self.result = None
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _check_guide(self, guide: Any, loss: ELBO | None) -> None:
         if guide is None and loss is not None:
@@ -395,6 +442,11 @@ def _pairs(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
     for batch in rows.sweep(max(rows.batch_size, rows.count // 16)):
         x, y = batch.program.in_order().args
         yield x, y
+
+
+def _is_numeric(x: Tensor) -> bool:
+    """Other integers are indices."""
+    return x.is_floating_point() or x.dtype in (torch.uint8, torch.bool)
 
 
 def _require_finite(name: str, tensor: Any) -> None:

@@ -39,7 +39,7 @@ def chosen_weights(module: nn.Module, weights: str | Iterable[str]) -> list[str]
     """Parameter names, for ``"all"``, ``"last"``, or names of parameters and submodules."""
     parameters = dict(module.named_parameters())
     layers = [
-        [name for name, p in parameters.items() if any(p is own for own in layer.parameters(False))]
+        [name for name, p in parameters.items() if any(p is own for own in layer.parameters())]
         for layer in module.modules()
         if isinstance(layer, LAYERS)
     ]
