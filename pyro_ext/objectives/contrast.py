@@ -15,45 +15,57 @@ from .base import Estimate, Objective, negative_elbo
 from .critic import Critic, Network, Task
 
 MAX_DENSE_DIM = 128
+MOST_ROW_DRAWS = 40
 MARGIN = 2.0
 BURST, MOST_BURSTS = 6, 25
 
 
 class Standardiser(NamedTuple):
-    """The affine map ``(x - loc) @ matrix``, where a vector stands for a diagonal matrix."""
+    """For each distribution, the affine map ``(x - loc) @ matrix``. Draws take them in turn.
+
+    A matrix with one row stands for a diagonal one.
+    """
 
     loc: Tensor
     matrix: Tensor
     log_det: Tensor
 
     @staticmethod
-    def matching(draws: Tensor, reference: Tensor) -> Standardiser:
-        """The map that gives ``draws`` the sample mean and covariance of ``reference``.
+    def matching(draws: Tensor, reference: Tensor, groups: int = 1) -> Standardiser:
+        """The maps that give ``draws`` the sample means and covariances of ``reference``.
 
         When both came from the same noise, their sampling errors cancel.
         """
-        x, y = draws - draws.mean(0), reference - reference.mean(0)
-        if x.shape[1] > MAX_DENSE_DIM:
-            ratios = (y.square().sum(0) / x.square().sum(0)).sqrt()
-            return Standardiser(
-                draws.mean(0) - reference.mean(0) / ratios, ratios, ratios.log().sum()
-            )
+        draws, reference = _grouped(draws, groups), _grouped(reference, groups)
+        centre, goal = draws.mean(1, keepdim=True), reference.mean(1, keepdim=True)
+        x, y = draws - centre, reference - goal
+        if x.shape[2] > min(MAX_DENSE_DIM, x.shape[1] // 2):
+            ratios = (y.square().sum(1, keepdim=True) / x.square().sum(1, keepdim=True)).sqrt()
+            return Standardiser(centre - goal / ratios, ratios, ratios.log().sum((1, 2)))
         scatters = torch.stack([x.mT @ x, y.mT @ y])
         # The ridge keeps the factor finite for a family that has collapsed onto a plane.
         ridge = 1e-5 * scatters.diagonal(0, -2, -1).diag_embed()
         own, wanted = torch.linalg.cholesky_ex(scatters + ridge).L.mT
         matrix = torch.linalg.solve_triangular(own, wanted, upper=True)
-        shift = torch.linalg.solve_triangular(
-            matrix, reference.mean(0)[None], upper=True, left=False
-        )
-        return Standardiser(draws.mean(0) - shift[0], matrix, matrix.diagonal().log().sum())
+        shift = torch.linalg.solve_triangular(matrix, goal, upper=True, left=False)
+        return Standardiser(centre - shift, matrix, matrix.diagonal(0, -2, -1).log().sum(-1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x - self.loc
-        return x * self.matrix if self.matrix.dim() == 1 else x @ self.matrix
+        return self._times(_grouped(x, len(self.loc)) - self.loc, self.matrix)
 
-    def pull_back(self, score: Tensor) -> Tensor:
-        return score * self.matrix if self.matrix.dim() == 1 else score @ self.matrix.mT
+    def pull_back(self, log_prob: Tensor, score: Tensor) -> tuple[Tensor, Tensor]:
+        """A log density and its score at standardised draws, as those at the draws themselves."""
+        log_prob = (log_prob.view(-1, len(self.loc)) + self.log_det).flatten()
+        matrix = self.matrix if self.matrix.shape[1] == 1 else self.matrix.mT
+        return log_prob, self._times(_grouped(score, len(self.loc)), matrix)
+
+    @staticmethod
+    def _times(x: Tensor, matrix: Tensor) -> Tensor:
+        return (x * matrix if matrix.shape[1] == 1 else x @ matrix).transpose(0, 1).flatten(0, 1)
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    return x.unflatten(0, (-1, groups)).transpose(0, 1)
 
 
 class Contrast(Objective):
@@ -90,7 +102,7 @@ class Contrast(Objective):
     def forward(self, family: Family, target: LogDensity, noise: Sequence[Tensor]) -> Estimate:
         standardise, tasks = self._lessons(family, *noise[1:])
         state = self.state()
-        for task in tasks:
+        for task in tasks[: self.steps]:
             state = self.critic.step(state, task)
         core = family.core(noise[0])
         with torch.no_grad():
@@ -101,7 +113,7 @@ class Contrast(Objective):
             # faster than a heavy-tailed target pulls it back.
             frontier = base.log_prob(family.untrained(noise[1])).min() - MARGIN
             score = torch.where((base.log_prob(x) > frontier)[:, None], score, 0.0)
-            log_prob, score = log_prob + standardise.log_det, standardise.pull_back(score)
+            log_prob, score = standardise.pull_back(log_prob, score)
         return Estimate(negative_elbo(family, target, core, log_prob, score), state)
 
     def review(self, family: Family) -> None:
@@ -109,13 +121,16 @@ class Contrast(Objective):
             _, (first, second, *tasks) = self._lessons(
                 family, *self._lesson_noise(family, BURST + 2)
             )
-            gain = self.critic.train_on(tasks, lambda net, a=first, b=second: (a(net) + b(net)) / 2)  # type: ignore[misc]
+            gain = self.critic.train_on(tasks[:BURST], partial(_mean_loss, [first, second]))
             # The first steps of a new critic overshoot, and so say nothing of its lag.
             if not gain > self.lag and self.critic.steps > 2 * BURST:
                 return
 
     def _lesson_noise(self, family: Family, batches: int) -> tuple[Tensor, Tensor]:
         count = batches * family.whole_turns(self.batch_size)
+        if family.context is not None:
+            # By the moments of all rows together, each row's draws could collapse unnoticed.
+            count = max(count, len(family.context) * min(2 * family.dim + 4, MOST_ROW_DRAWS))
         return family.noise(count), family.base.normal(count, family.dim)
 
     @torch.no_grad()
@@ -123,7 +138,7 @@ class Contrast(Objective):
         self, family: Family, noise: Tensor, jitter: Tensor
     ) -> tuple[Standardiser, list[Task]]:
         draws, reference = family.core(noise), family.untrained(noise)
-        standardise = Standardiser.matching(draws, reference)
+        standardise = Standardiser.matching(draws, reference, family.whole_turns(1))
         size = family.whole_turns(self.batch_size)
         batches = (rows.split(size) for rows in (standardise(draws), reference, jitter))
 
@@ -131,6 +146,10 @@ class Contrast(Objective):
             return self.critic_loss(family.base, *batch, _seeing_context(network, family))
 
         return standardise, [partial(task, batch) for batch in zip(*batches, strict=True)]
+
+
+def _mean_loss(tasks: Sequence[Task], network: Network) -> Tensor:
+    return torch.stack([task(network) for task in tasks]).mean()
 
 
 def _seeing_context(network: Network, family: Family) -> Network:
