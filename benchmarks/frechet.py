@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pyro_ext.fitting.networks import minimise
-from pyro_ext.joint.program import seeded
+from pyro_ext.fitting.networks import minimise, rows_of
+from pyro_ext.joint.program import Program, seeded
 
 SEED, STEPS, FEATURES = 2015, 1500, 64
 
@@ -24,13 +24,12 @@ def digit_classifier(images, labels):
             nn.ReLU(),
             nn.Linear(FEATURES, 10),
         )
-        minimise(
-            lambda image, label: F.cross_entropy(network(image), label),
-            network,
-            [images, labels],
-            num_steps=STEPS,
-            progress=False,
-        )
+
+        def loss(image, label):
+            return F.cross_entropy(network(image), label)
+
+        rows = rows_of(Program(loss, (images, labels)))
+        minimise(loss, network, rows, num_steps=STEPS, progress=False)
     return network.requires_grad_(False)
 
 
