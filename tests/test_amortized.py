@@ -62,7 +62,7 @@ def assert_exact(z, x=NEW, tolerance=0.12):
 def test_every_family_and_loss_finds_the_posterior_of_new_rows(family, loss):
     # The noise of UIVI's gradient does not vanish at the optimum, so it keeps its usual particles.
     particles = None if loss is pyro_ext.UnbiasedImplicitELBO else 1
-    result = fit(linear, X, guide=small(family=family), loss=loss(particles), num_steps=400)
+    result = fit(linear, X, guide=small(family=family), loss=loss(particles), num_steps=800)
     assert result.execution.startswith("traced")
     assert_exact(result.infer(4000, NEW)["z"])
     assert_close(result.log_likelihood(NEW), MARGINAL.log_prob(NEW), atol=0.06, rtol=0)
