@@ -16,6 +16,7 @@ import pyro_ext
 from pyro_ext import AutoAmortized, UnsupportedModelError
 from pyro_ext.errors import NoDensityError
 from pyro_ext.families.family import value_and_score
+from pyro_ext.fitting import networks
 from pyro_ext.fitting.networks import minimise, rows_of
 from pyro_ext.joint.program import Program, seeded
 
@@ -291,6 +292,20 @@ def test_a_network_that_diverges_goes_back_and_takes_smaller_steps():
     )
     assert losses.isnan().any()
     assert losses[-1] < 0.01
+
+
+def test_a_round_that_ruins_the_fit_is_undone_and_reported(monkeypatch):
+    monkeypatch.setattr(networks, "FASTEST_RATE", 1.0)
+    monkeypatch.setattr(networks, "PEAK_RATE", 3.0)
+    result = fit(linear, X, guide=small(family="diagonal"), num_steps=5)
+    assert "was undone" in result.stop_reason
+    assert not result.guide.posterior.encoder.head.weight.any()
+
+
+def test_double_precision_data_stay_so():
+    result = fit(linear, X.double(), LOADINGS.double(), guide=small(family="glow"), num_steps=3)
+    new = NEW.double(), LOADINGS.double()
+    assert result.infer(2, *new)["z"].dtype == result.log_likelihood(*new).dtype == torch.float64
 
 
 def only_global(x):

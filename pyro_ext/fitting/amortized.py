@@ -37,6 +37,7 @@ class AmortizedTraining:
         self.target = posterior.target(joint)
         self.step = self._step_for(loss)
         self.losses: list[float] = []
+        self.was_undone = False
         self.peak, self.rows = 1.0, joint.rows.count * joint.rows.weight
         self.parameters_settled = not posterior.moves_target
         self.best = weigh_amortized(posterior)
@@ -53,7 +54,7 @@ class AmortizedTraining:
                 break
             is_idle = self.parameters_settled and self.best.kl > 0.85 * before.kl
             idle_rounds = idle_rounds + 1 if is_idle else 0
-            if idle_rounds == 2 or self.trouble():
+            if idle_rounds == 2 or all(map(math.isnan, self.losses[-MOST_SKIPPED:])):
                 return "more training no longer helped"
             passes = (len(self.losses) + 2 * steps) * rows.batch_size / rows.count
             if posterior.has_networks and passes > MOST_PASSES:
@@ -86,7 +87,8 @@ class AmortizedTraining:
     def keep_the_better(self) -> None:
         outcome = weigh_amortized(self.posterior)
         gain = self._merit(outcome) - self._merit(self.best)
-        if not gain > -SETBACK * outcome.dim or outcome.failures > MOST_FAILURES:
+        self.was_undone = not gain > -SETBACK * outcome.dim or outcome.failures > MOST_FAILURES
+        if self.was_undone:
             assign(self.kept, self.saved)
             self.step.restart()
             self.peak /= 3
@@ -101,7 +103,8 @@ class AmortizedTraining:
 
     def trouble(self) -> str | None:
         if not self.losses or not all(map(math.isnan, self.losses[-MOST_SKIPPED:])):
-            return None
+            is_harmless = self.best.is_good or not self.was_undone
+            return None if is_harmless else "the last round made the fit worse, and was undone"
         with torch.no_grad():
             points = self.posterior.points(next(self.posterior.draws(4)))[0]
         site = self.posterior.joint.blame(points)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..joint.batches import Batch
 from ..joint.program import Program
 from ..joint.row_joint import RowJoint
 from ..joint.survey import MISFITS
+from .state import in_mode
 
 Inputs = Callable[..., Tensor | Sequence[Tensor]]
 
@@ -195,17 +196,9 @@ class RowEncoder(nn.Module):
         lower = mixing.unflatten(1, (dim, dim)) * dim**-0.5 if self.sizes[2] else None
         return context, RowAffine(loc, log_scale, lower)
 
-    @contextmanager
-    def evaluating(self, wanted: bool = True) -> Iterator[None]:
+    def evaluating(self, wanted: bool = True) -> AbstractContextManager[None]:
         """Without dropout or batch statistics, a row's posterior depends on that row alone."""
-        modes = [(module, module.training) for module in self.network.modules()]
-        if wanted:
-            self.network.eval()
-        try:
-            yield
-        finally:
-            for module, mode in modes:
-                module.training = mode
+        return in_mode(self.network, training=False) if wanted else nullcontext()
 
     def _features(self, inputs: Sequence[Tensor]) -> tuple[Tensor, bool]:
         found: Any = self.network(*inputs)

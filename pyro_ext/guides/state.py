@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import pyro
 import torch
@@ -32,6 +33,18 @@ def show_parameters(name: str, module: nn.Module) -> None:
             break
     for key, parameter in parameters.items():
         pyro.param(f"{prefix}.{key}", parameter)
+
+
+@contextmanager
+def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+    """Set the mode of dropout and the like for a block, and put each part's back afterwards."""
+    modes = {part: part.training for part in module.modules()}
+    module.train(training)
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def state_under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ from ..fitting.fit import fit
 from ..fitting.networks import minimise, rows_of
 from ..fitting.result import FitResult
 from ..fitting.step import Compile
+from ..guides.state import in_mode
 from ..joint.batches import Feed, Rows
 from ..joint.program import Model, Program, seeded
 from ..objectives.base import Estimate
@@ -35,7 +36,7 @@ from .modules import (
     writes_last,
 )
 from .scaling import Resizable, Scaling
-from .training import in_mode, register, require_number
+from .training import register, require_number
 from .weights import (
     NOISE,
     DropoutWeights,

@@ -12,11 +12,12 @@ from torch.distributions import Independent
 from ..checks import require_count
 from ..fitting.networks import BATCH_SIZE
 from ..fitting.step import Compile
+from ..guides.state import in_mode
 from ..objectives.base import Estimate
 from ..objectives.critic import Critic, Network, classification_loss
 from .free_energy import estimate_free_energy
 from .rows import is_dirac, require_rows, require_shape
-from .training import in_mode, require_number, train
+from .training import require_number, train
 from .transcoder import VariationalTranscoder
 
 # The share of the usual step size. A quicker chain learns to fool a classifier that lags behind it.

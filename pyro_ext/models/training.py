@@ -7,7 +7,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -17,6 +16,7 @@ from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
 from ..fitting.networks import BATCH_SIZE, minimise, rows_of
+from ..guides.state import in_mode
 from ..joint.program import Program, seeded
 from ..objectives.base import Estimate
 
@@ -25,18 +25,6 @@ def require_number(name: str, value: Any, most: float = math.inf) -> None:
     if not (isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most):
         limits = "of at least 0" if most == math.inf else f"from 0 to {most}"
         raise ValueError(f"{name} must be a finite number {limits}, not {value!r}.")
-
-
-@contextmanager
-def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
-    """Set the mode of dropout and the like for a block, and put each part's back afterwards."""
-    modes = {part: part.training for part in module.modules()}
-    module.train(training)
-    try:
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 def register(name: str, module: nn.Module) -> None:

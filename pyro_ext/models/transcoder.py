@@ -14,10 +14,11 @@ from torch.distributions import Distribution, Independent
 from ..checks import require_count
 from ..fitting.networks import BATCH_SIZE
 from ..fitting.step import Compile
+from ..guides.state import in_mode
 from ..objectives.base import Estimate
 from .free_energy import FreeEnergy, estimate_free_energy
 from .rows import is_dirac, over_rows, prior_for, require_rows, require_shape, typical_value
-from .training import in_mode, register, require_number, train
+from .training import register, require_number, train
 
 STORE_NAME = "transcoder"
 
