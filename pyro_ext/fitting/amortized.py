@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
 import torch
@@ -13,7 +12,7 @@ from ..analysis.rows import weigh_amortized
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..losses.base import Loss
 from ..objectives.base import assign
-from .networks import MOST_SKIPPED, NetworkStep, rates_for
+from .networks import NetworkStep, ended_on_skipped_steps, rates_for
 from .step import Compile
 
 ROUNDS = (400, 800, 1600, 3200, 6400, 12_800)
@@ -54,7 +53,7 @@ class AmortizedTraining:
                 break
             is_idle = self.parameters_settled and self.best.kl > 0.85 * before.kl
             idle_rounds = idle_rounds + 1 if is_idle else 0
-            if idle_rounds == 2 or all(map(math.isnan, self.losses[-MOST_SKIPPED:])):
+            if idle_rounds == 2 or ended_on_skipped_steps(self.losses):
                 return "more training no longer helped"
             passes = (len(self.losses) + 2 * steps) * rows.batch_size / rows.count
             if posterior.has_networks and passes > MOST_PASSES:
@@ -102,7 +101,7 @@ class AmortizedTraining:
         assign(self.saved, self.kept)
 
     def trouble(self) -> str | None:
-        if not self.losses or not all(map(math.isnan, self.losses[-MOST_SKIPPED:])):
+        if not ended_on_skipped_steps(self.losses):
             is_harmless = self.best.is_good or not self.was_undone
             return None if is_harmless else "the last round made the fit worse, and was undone"
         with torch.no_grad():

@@ -10,13 +10,12 @@ from pyro.infer import ELBO
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from ..checks import require_count
 from ..frame.search import Frame, find_frame
 from ..guides.base import FramedGuide
 from ..guides.partial import unblocked
 from ..guides.posterior import Posterior
 from ..joint.log_joint import LogJoint
-from ..joint.program import Model, Program, seeded
+from ..joint.program import Model, Program, given_or_drawn, seeded
 from .outcome import train
 from .pairing import joint_and_guide, loss_for, pair
 from .result import FitResult
@@ -69,8 +68,7 @@ def fit(
     check_schedule(num_steps, compile)
     if batches is None and args and isinstance(args[0], DataLoader):
         raise TypeError("Pass a DataLoader as fit(model, batches=loader).")
-    seed = int(torch.randint(2**62, ())) if seed is None else seed
-    require_count("seed", seed, minimum=0)
+    seed = given_or_drawn(seed)
     program = Program(model, args, dict(model_kwargs or {}))
     bar = tqdm(desc="Finding the frame", unit="step", disable=not progress)
     with bar, seeded(seed), torch.inference_mode(False):

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from ..checks import require_count
 from ..flows.conditioner import Conditioner
 from ..joint.batches import BATCH_SIZE, Batch, Cut, Feed, Rows, Table
-from ..joint.program import Program, seeded
+from ..joint.program import Program, given_or_drawn, seeded
 from ..objectives.adam import LARGEST_SURPRISE
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, Estimate, assign
 from .step import Compile, Replay, check_schedule
@@ -25,6 +25,10 @@ WARM_UP, STEPS_BETWEEN_SNAPSHOTS = 100, 200
 MOST_SKIPPED, MOST_SETBACKS = 20, 4
 ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 ADAM |= {"amsgrad": False, "maximize": False}
+
+
+def ended_on_skipped_steps(losses: Sequence[float]) -> bool:
+    return bool(losses) and all(map(math.isnan, losses[-MOST_SKIPPED:]))
 
 
 def rates_for(leaves: Iterable[Tensor], *modules: nn.Module) -> dict[int, float]:
@@ -175,8 +179,7 @@ def minimise(
     ``state``, and ``loss`` then gives their next values. Ctrl-C ends training early.
     """
     check_schedule(num_steps, compile)
-    seed = int(torch.randint(2**62, ())) if seed is None else seed
-    require_count("seed", seed, minimum=0)
+    seed = given_or_drawn(seed)
     leaves = [leaf for leaf in module.parameters() if leaf.requires_grad]
 
     def estimate(batch: Batch) -> Estimate:
@@ -191,7 +194,7 @@ def minimise(
             step.descend(num_steps, compile, bar, losses, peak)
         except KeyboardInterrupt:
             return losses
-    if losses and all(map(math.isnan, losses[-MOST_SKIPPED:])):
+    if ended_on_skipped_steps(losses):
         raise FloatingPointError(
             f"The loss or its gradient was not finite on the last steps up to {len(losses)}, which "
             "were skipped. Check the data for NaN, and the networks' outputs."

@@ -23,6 +23,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from ..checks import require_count
 from .densities import Message, site_mask
 from .supports import innermost
 
@@ -279,6 +280,13 @@ def forked() -> Any:
     """Put torch's generators back after a block."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     return torch.random.fork_rng(devices=devices)
+
+
+def given_or_drawn(seed: int | None) -> int:
+    """The user's ``seed``, checked, or else one from torch's generator."""
+    seed = int(torch.randint(2**62, ())) if seed is None else seed
+    require_count("seed", seed, minimum=0)
+    return seed
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from ..fitting.result import FitResult
 from ..fitting.step import Compile
 from ..guides.state import in_mode
 from ..joint.batches import Feed, Rows
-from ..joint.program import Model, Program, seeded
+from ..joint.program import Model, Program, given_or_drawn, seeded
 from ..objectives.base import Estimate
 from . import calibration
 from .likelihoods import LIKELIHOODS, SMALLEST_NOISE, class_log_probs, halves
@@ -406,8 +406,7 @@ class BayesianNetwork(Resizable):
         require_count("num_draws", count)
         _require_finite("x", x)
         self._require_fitted()
-        seed = int(torch.randint(2**62, ())) if seed is None else seed
-        require_count("seed", seed, minimum=0)
+        seed = given_or_drawn(seed)
         chunks = x.split(max(1, PREDICTED_ELEMENTS // math.prod(x.shape[1:])))
         with seeded(seed), in_mode(self, training=False), pyro.validation_enabled(False):
             for weights in self.draw_weights(count):
