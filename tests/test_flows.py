@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from helpers import perturb
@@ -11,6 +13,7 @@ from pyro_ext.families.explicit import FlowFamily
 from pyro_ext.joint.tracing import trace
 
 pytestmark = pytest.mark.usefixtures("float64")
+IMAGE = (2, 4, 4)
 
 
 def coupling(monotone):
@@ -30,14 +33,57 @@ LAYERS = {
     "sinh_arcsinh": lambda dim: flows.Elementwise(dim, flows.SinhArcsinh()),
     "chain": lambda dim: flows.Chain([flows.Planar(dim), coupling(None)(dim), flows.Radial(dim)]),
 }
-every_layer = pytest.mark.parametrize("build", LAYERS.values(), ids=LAYERS)
+
+
+def convolution(mask, index, shape=IMAGE, **options):
+    return lambda context_dim: flows.conv_coupling(
+        mask(shape, index), hidden_dim=4, context_dim=context_dim, **options
+    )
+
+
+def glow(context_dim):
+    return flows.Glow(IMAGE, num_layers=1, hidden_dim=3, scales=2, context_dim=context_dim).layers
+
+
+IMAGE_LAYERS = {
+    "checkerboard": convolution(flows.checkerboard_mask, 0, direct=True),
+    "channels": convolution(flows.channel_mask, 1, monotone=flows.Shift()),
+    "pixel_actnorm": lambda _: flows.PerPixel(flows.ActNorm(2), 2),
+    "batch_norm": lambda _: flows.PerPixel(flows.BatchNorm(2), 2).eval(),
+    "1x1": lambda _: flows.PerPixel(flows.Inverted(flows.InvertibleLinear(2)), 2),
+    "squeezed": lambda dim: flows.Squeezed(
+        convolution(flows.channel_mask, 0, (8, 2, 2))(dim), IMAGE
+    ),
+    "multi_scale": glow,
+}
+
+
+class Case:
+    """An image layer gets ``pixels`` more coordinates, and the others as its context."""
+
+    def __init__(self, build, pixels=0):
+        self.build, self.pixels = build, pixels
+
+    def __call__(self, dim):
+        if not self.pixels:
+            return self.build(dim)
+        return flows.Part(self.build(dim), dim, dim + self.pixels, torch.arange(dim))
+
+    def perturbed(self, dim, size):
+        """A convolution sums many weights."""
+        return perturb(self(dim), size / 3 if self.pixels else size)
+
+
+CASES = {name: Case(build) for name, build in LAYERS.items()}
+CASES |= {name: Case(build, math.prod(IMAGE)) for name, build in IMAGE_LAYERS.items()}
+every_layer = pytest.mark.parametrize("build", CASES.values(), ids=CASES)
 dims, seeds = st.integers(1, 5), st.integers(0, 2**16)
 
 
 @every_layer
 @pytest.mark.parametrize("dim", [1, 4])
 def test_starts_at_the_identity(build, dim):
-    x = 3 * torch.randn(2, 3, dim)
+    x = 3 * torch.randn(2, 3, dim + build.pixels)
     y, log_det = build(dim)(x)
     assert_close(y, x)
     assert_close(log_det, torch.zeros(2, 3))
@@ -47,7 +93,7 @@ def test_starts_at_the_identity(build, dim):
 @given(dim=dims, seed=seeds, size=st.sampled_from([1e-3, 1.0, 1e3]))
 def test_every_point_has_a_preimage(build, dim, seed, size):
     torch.manual_seed(seed)
-    layer, y = perturb(build(dim), 0.7), size * torch.randn(6, dim)
+    layer, y = build.perturbed(dim, 0.7), size * torch.randn(6, dim + build.pixels)
     x, inverse_log_det = layer.inverse(y)
     again, log_det = layer(x)
     assert_close(again, y, rtol=1e-6, atol=1e-8)
@@ -58,7 +104,7 @@ def test_every_point_has_a_preimage(build, dim, seed, size):
 @given(dim=dims, seed=seeds)
 def test_log_det_is_that_of_the_jacobian(build, dim, seed):
     torch.manual_seed(seed)
-    layer, x = perturb(build(dim), 0.7), torch.randn(dim)
+    layer, x = build.perturbed(dim, 0.7), torch.randn(dim + build.pixels)
     jacobian = torch.autograd.functional.jacobian(lambda x: layer(x)[0], x)
     assert_close(layer(x)[1], jacobian.slogdet().logabsdet)
 
@@ -67,10 +113,11 @@ def test_log_det_is_that_of_the_jacobian(build, dim, seed):
 @pytest.mark.parametrize("dim", [1, 3])
 @pytest.mark.parametrize("modes", [1, 2])
 def test_carried_score_is_the_gradient_of_the_density(build, dim, modes):
+    layers, dim = [build.perturbed(dim, 0.3) for _ in range(2)], dim + build.pixels
     scales = torch.eye(dim) + 0.3 * torch.rand(2, dim, dim).tril()
     mixture = MixtureBase(torch.randn(2), torch.randn(2, dim), scales)
     base = Base(torch.zeros(dim)) if modes == 1 else mixture
-    family = perturb(FlowFamily(base, [build(dim), build(dim)]))
+    family = FlowFamily(base, layers)
     x, log_prob, score = family.with_score(base.sample(5))
     point = x.detach().requires_grad_()
     assert_close(family.log_prob(point), log_prob)
@@ -80,20 +127,21 @@ def test_carried_score_is_the_gradient_of_the_density(build, dim, modes):
 @every_layer
 def test_keeps_no_cache(build):
     layer = build(3)
-    y = layer(torch.randn(4, 3))[0]
+    y = layer(torch.randn(4, 3 + build.pixels))[0]
     perturb(layer)
     assert_close(layer.inverse(y), layer.inverse(y.detach().clone()))
     assert not torch.allclose(layer.inverse(y)[0], y)
 
 
 @every_layer
-def test_trace_replays_at_new_points_and_weights(build):
+@pytest.mark.parametrize("direction", ["forward", "inverse"])
+def test_trace_replays_at_new_points_and_weights(build, direction):
     layer = perturb(build(3))
-    weights = list(layer.parameters())
-    graph = trace(lambda x, *_: layer(x), [torch.randn(4, 3), *weights])
-    x = 4 * torch.randn(4, 3)
+    weights, run = list(layer.parameters()), getattr(layer, direction)
+    graph = trace(lambda x, *_: run(x), [torch.randn(4, 3 + build.pixels), *weights])
+    x = 4 * torch.randn(4, 3 + build.pixels)
     perturb(layer)
-    assert_close(tuple(graph(x, *weights)), layer(x))
+    assert_close(tuple(graph(x, *weights)), run(x))
 
 
 def test_planar_matches_pyro():

@@ -23,7 +23,7 @@ class Family(nn.Module):
     density needs to do so only for the core.
     """
 
-    is_vectorised = True
+    is_vectorised, is_convolutional = True, False
     context_dim = 0
     context: Tensor | None = None
     """A row for each of the distributions that this stands for. Draws take them in turn."""

@@ -14,8 +14,10 @@ from ..frame.search import Frame, find_frame
 from ..guides.base import FramedGuide
 from ..guides.partial import unblocked
 from ..guides.posterior import Posterior
+from ..joint.batches import Feed
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program, given_or_drawn, seeded
+from .likelihood import maximise_likelihood, rows_of_a_flow
 from .outcome import train
 from .pairing import joint_and_guide, loss_for, pair
 from .result import FitResult
@@ -38,6 +40,7 @@ def fit(
 ) -> FitResult:
     """Fit the posterior of ``model(*args, **model_kwargs)``, and learn the model's parameters.
 
+    A model that has no latent and observes a ``flows.Flow`` is trained by maximum likelihood.
     Ctrl-C during training ends it early, and returns the best state so far.
 
     Args:
@@ -72,7 +75,10 @@ def fit(
     program = Program(model, args, dict(model_kwargs or {}))
     bar = tqdm(desc="Finding the frame", unit="step", disable=not progress)
     with bar, seeded(seed), torch.inference_mode(False):
-        joint, guide = joint_and_guide(program, batches, guide, loss)
+        feed = None if batches is None else Feed(program, batches)
+        if (rows := rows_of_a_flow(program, feed)) is not None:
+            return maximise_likelihood(rows, guide, num_steps, compile, bar)
+        joint, guide = joint_and_guide(program, feed, guide, loss)
         trainer = loss_for(guide, loss)
         trainer.check_model(joint)
         if isinstance(guide, FramedGuide):

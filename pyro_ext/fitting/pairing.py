@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from pyro import infer
@@ -13,6 +12,7 @@ from ..guides.base import FramedGuide
 from ..guides.flows import AutoFlow
 from ..guides.implicit import AutoImplicit, AutoSemiImplicit
 from ..guides.written import WrittenPosterior
+from ..joint.batches import Batches
 from ..joint.log_joint import LogJoint
 from ..joint.planning import can_integrate, fed_joint, large_joint, needs_encoder
 from ..joint.program import Program
@@ -54,7 +54,7 @@ def loss_for(guide: Any, wanted: infer.ELBO | None) -> Loss:
 
 
 def joint_and_guide(
-    program: Program, batches: Iterable[Any] | None, guide: Any, wanted: infer.ELBO | None
+    program: Program, batches: Batches | None, guide: Any, wanted: infer.ELBO | None
 ) -> tuple[LogJoint, Any]:
     """The joint that ``fit`` trains ``guide`` on. With no guide, the one that suits it."""
     if isinstance(guide, FramedGuide):

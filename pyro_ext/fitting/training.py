@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ..analysis.assessment import TOLERATED_FAILURES, Assessment, reweight_modes
 from ..families.explicit import ExplicitFamily
+from ..flows.convolution import ConvConditioner
 from ..guides.posterior import Posterior, Target
 from ..losses.base import Loss
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, assign
@@ -178,6 +179,10 @@ class Training:
         # The head's density is exact, so the objective's estimate need keep up only with the rest.
         paces: dict[int, Tensor | float] = dict.fromkeys(map(id, family.leaves()), self.loss.pace)
         paces |= dict.fromkeys(map(id, family.head.parameters()), self.loss.head_pace)
+        for part in family.modules():
+            if isinstance(part, ConvConditioner):  # Its weights are not of order one.
+                for leaf in part.parameters():
+                    paces[id(leaf)] /= math.sqrt(leaf[0].numel() + 8)
         paces |= {key: 0.5 * width.clamp(max=1) for key, width in self.widths.items()}
         self.step = Step(self.target, self.loss.objective, particles, paces)
         self._remember()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checks import require_count
 from .conditioner import Conditioner
@@ -15,7 +15,8 @@ class Coupling(Layer):
     """``y_b = f(x_b; net(x_a, context))`` and ``y_a = x_a``, where ``mask`` is true on ``a``.
 
     ``f`` is ``Shift()`` in NICE (Dinh et al. 2014) and ``Affine()``, the default, in RealNVP
-    (Dinh et al. 2017). It may be any ``Monotone``, such as ``Spline()``.
+    (Dinh et al. 2017). It may be any ``Monotone``, such as ``Spline()``. A ``net`` of your own
+    maps the kept coordinates, followed by the context, to the parameters of ``f``.
 
     >>> layer = Coupling(torch.tensor([True, False, True]))
     >>> layer(torch.ones(3))[0].tolist()
@@ -31,6 +32,7 @@ class Coupling(Layer):
         monotone: Monotone | None = None,
         hidden_dim: int = 32,
         context_dim: int = 0,
+        net: nn.Module | None = None,
     ) -> None:
         super().__init__()
         require_count("hidden_dim", hidden_dim)
@@ -41,7 +43,10 @@ class Coupling(Layer):
         self.sizes = [kept, len(mask) - kept]
         self.register_buffer("order", torch.argsort(~mask, stable=True))
         self.register_buffer("restore", torch.argsort(self.order))
-        self.net = Conditioner(kept + context_dim, self.monotone.size * self.sizes[1], hidden_dim)
+        outputs = self.monotone.size * self.sizes[1]
+        self.net = net or Conditioner(kept + context_dim, outputs, hidden_dim)
+        # A mask of two runs needs no gathering.
+        self.leads, self.trails = bool(mask[:kept].all()), bool(mask[len(mask) - kept :].all())
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         kept, moved = self._split(x)
@@ -72,9 +77,15 @@ class Coupling(Layer):
         return self.net(kept)
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:
+        if self.leads:
+            return x.split_with_sizes(self.sizes, -1)
+        if self.trails:
+            return x.split_with_sizes(self.sizes[::-1], -1)[::-1]
         return x.gather(-1, self.order.expand_as(x)).split_with_sizes(self.sizes, -1)
 
     def _merge(self, kept: Tensor, moved: Tensor) -> Tensor:
+        if self.leads or self.trails:
+            return torch.cat([kept, moved] if self.leads else [moved, kept], -1)
         joined = torch.cat([kept, moved], -1)
         return joined.gather(-1, self.restore.expand_as(joined))
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from .layer import Layer
 from .monotone import Monotone, UnboundedAffine
 
+FEWEST_ROWS = 8
+
 
 class Elementwise(Layer):
     """One learned increasing map for each coordinate.
@@ -23,18 +25,21 @@ class Elementwise(Layer):
         self.monotone = monotone
         self.shape = nn.Parameter(torch.zeros(monotone.size * dim))
 
+    def coefficients(self) -> Tensor:
+        return self.shape
+
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        y, log_slope = self.monotone.forward(x, self.shape)
+        y, log_slope = self.monotone.forward(x, self.coefficients())
         return y, log_slope.expand_as(x).sum(-1)
 
     def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        x, log_slope = self.monotone.inverse(y, self.shape)
+        x, log_slope = self.monotone.inverse(y, self.coefficients())
         return x, log_slope.expand_as(y).sum(-1)
 
     def forward_with_score(
         self, x: Tensor, score: Tensor, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        y, log_slope = self.monotone.forward(x, self.shape)
+        y, log_slope = self.monotone.forward(x, self.coefficients())
         return y, log_slope.expand_as(x).sum(-1), self.monotone.push_score(x, log_slope, score)
 
 
@@ -43,3 +48,19 @@ class ActNorm(Elementwise):
 
     def __init__(self, dim: int) -> None:
         super().__init__(dim, UnboundedAffine())
+
+    def initialise(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        self.shape.copy_(moments(y, self.shape))
+        return self.inverse(y)
+
+
+def moments(y: Tensor, otherwise: Tensor) -> Tensor:
+    """The mean and log standard deviation of each coordinate, where the batch shows them."""
+    if y.shape[:-1].numel() < FEWEST_ROWS:
+        return otherwise.detach().clone()
+    rows = tuple(range(y.dim() - 1))
+    mean = y.mean(rows)
+    found = torch.cat([mean, (y - mean).square().mean(rows).log() / 2])
+    # A spread that rounding could explain is that of a constant.
+    varies = found[len(mean) :] > (mean.abs() * 1e-6).log()
+    return torch.where(found.isfinite() & torch.cat([mean == mean, varies]), found, otherwise)

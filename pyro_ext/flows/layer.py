@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 
 from ._zuko import LazyTransform
+
+Pass = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
+
+
+def is_plain() -> bool:
+    """Whether tensors are what they seem, and not slices under ``vmap``."""
+    return not torch._C._are_functorch_transforms_active()
 
 
 class Layer(nn.Module):
@@ -24,6 +31,10 @@ class Layer(nn.Module):
     def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns ``x`` and ``log |det dx/dy|``."""
         raise NotImplementedError
+
+    def initialise(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """``inverse``, after any parameters that standardise the batch ``y`` are set to do so."""
+        return self.inverse(y, context)
 
     def forward_with_score(
         self, x: Tensor, score: Tensor, context: Tensor | None = None
@@ -48,18 +59,13 @@ class Chain(Layer):
         self.layers = nn.ModuleList(map(_as_layer, layers))
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        total = x.new_zeros(x.shape[:-1])
-        for layer in self.layers:
-            x, log_det = layer(x, context)
-            total = total + log_det
-        return x, total
+        return _in_turn(self._layers(), x, context)
 
     def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        total = y.new_zeros(y.shape[:-1])
-        for layer in reversed(self._layers()):
-            y, log_det = layer.inverse(y, context)
-            total = total + log_det
-        return y, total
+        return _in_turn([layer.inverse for layer in reversed(self._layers())], y, context)
+
+    def initialise(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return _in_turn([layer.initialise for layer in reversed(self._layers())], y, context)
 
     def forward_with_score(
         self, x: Tensor, score: Tensor, context: Tensor | None = None
@@ -93,6 +99,14 @@ class ZukoLayer(Layer):
     def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         x, log_det = self.transform(context).inv.call_and_ladj(y)
         return x, _per_point(log_det, y)
+
+
+def _in_turn(passes: Iterable[Pass], x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+    total = x.new_zeros(x.shape[:-1])
+    for run in passes:
+        x, log_det = run(x, context)
+        total = total + log_det
+    return x, total
 
 
 def _per_point(log_det: Tensor, x: Tensor) -> Tensor:

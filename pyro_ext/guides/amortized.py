@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ from ..flows import (
 )
 from ..frame.search import Frame
 from ..frame.whitening import Whitening
-from ..joint.batches import Batch
+from ..joint.batches import Batch, Batches
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint, collect
 from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
@@ -146,7 +146,7 @@ class AutoAmortized(FramedGuide):
     def joint_for(
         self,
         program: Program,
-        batches: Iterable[Any] | None = None,
+        batches: Batches | None = None,
         state: Mapping[str, Tensor] | None = None,
         in_fit: bool = False,
     ) -> RowJoint:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pyro
@@ -21,7 +21,7 @@ from ..families.family import Family
 from ..flows import Layer
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
-from ..joint.batches import Batch, Table
+from ..joint.batches import Batch, Batches, Table
 from ..joint.layout import InitFn
 from ..joint.log_joint import LogJoint
 from ..joint.planning import can_integrate, fed_joint, large_joint, saved_joint
@@ -118,7 +118,7 @@ class FramedGuide(AutoContinuous):
     def joint_for(
         self,
         program: Program,
-        batches: Iterable[Any] | None = None,
+        batches: Batches | None = None,
         state: Mapping[str, Tensor] | None = None,
         in_fit: bool = False,
     ) -> LogJoint:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,11 +14,14 @@ from ..families.base import Base
 from ..families.explicit import FlowFamily
 from ..flows import (
     ActNorm,
+    Affine,
+    Chain,
     Coupling,
     Elementwise,
     InvertibleLinear,
     Layer,
     Monotone,
+    Part,
     Planar,
     Radial,
     Shift,
@@ -25,8 +29,11 @@ from ..flows import (
     Spline,
     coupling_mask,
 )
+from ..frame.search import Frame
+from ..joint.log_joint import LogJoint
 from ..joint.program import Model
 from .base import FramedGuide
+from .pictures import Picture, gaps_between, picture_layers, pictures_in, without_texture
 from .posterior import FramedPosterior, GuideSite
 
 MAX_GROWTHS = 2
@@ -114,26 +121,76 @@ class AutoRadialFlow(FlowGuide):
 
 
 class CouplingGuide(FlowGuide):
-    """A ``FlowGuide`` of coupling layers, whose networks have ``hidden_dim`` hidden units."""
+    """A ``FlowGuide`` of coupling layers, whose networks have ``hidden_dim`` hidden units.
 
-    saved_options = (*FlowGuide.saved_options, "hidden_dim")
+    The sites named in ``images`` get convolutional couplings, conditioned on the other latents.
+    """
 
-    def __init__(self, model: Model, *, hidden_dim: int = 32, **options: Any) -> None:
+    saved_options = (*FlowGuide.saved_options, "hidden_dim", "images")
+    monotone: Monotone = Affine()
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        hidden_dim: int = 32,
+        images: str | Iterable[str] = (),
+        **options: Any,
+    ) -> None:
         require_count("hidden_dim", hidden_dim)
         super().__init__(model, **options)
         self.hidden_dim = hidden_dim
+        self.images = [images] if isinstance(images, str) else list(images)
+        self.pictures: list[Picture] = []
 
-    def coupling(self, dim: int, index: int, monotone: Monotone | None = None) -> list[Layer]:
+    def set_up(self, joint: LogJoint, learn_parameters: bool = False) -> Frame:
+        pictures_in(joint.layout, self.images)  # A wrong name is refused before the search.
+        return super().set_up(joint, learn_parameters)
+
+    def adopt(self, joint: LogJoint, frame: Frame) -> None:
+        self.pictures = pictures_in(joint.layout, self.images)
+        if self.pictures:
+            frame = replace(frame, whitening=without_texture(frame.whitening))
+        super().adopt(joint, frame)
+
+    def build_family(self, base: Base) -> FlowFamily:
+        if not self.pictures:
+            return super().build_family(base)
+        dim = len(base.origin)
+        family = FlowFamily(base, [*self._with_pictures(dim, 0), *marginal_layers(dim)])
+        family.is_convolutional = True
+        return family
+
+    def extension(self, dim: int, growths: int) -> list[Layer]:
+        if not self.pictures:
+            return super().extension(dim, growths)
+        return [] if self.num_layers or growths else self._with_pictures(dim, self.default_layers)
+
+    def _with_pictures(self, dim: int, first_index: int) -> list[Layer]:
+        count = self.num_layers or self.default_layers
+        others = [
+            Part(
+                Chain(self._stack(stop - start, range(first_index, first_index + count))),
+                start,
+                stop,
+            )
+            for start, stop in gaps_between(self.pictures, dim)
+        ]
+        return others + picture_layers(self.pictures, dim, self.monotone, count, self.hidden_dim)
+
+    def coupling(self, dim: int, index: int) -> list[Layer]:
         if dim == 1:
             return []
-        return [Coupling(coupling_mask(dim, index), monotone, self.hidden_dim)]
+        return [Coupling(coupling_mask(dim, index), self.monotone, self.hidden_dim)]
 
 
 class AutoNICE(CouplingGuide):
     """Additive couplings and a rescaling (Dinh et al. 2014)."""
 
+    monotone = Shift()
+
     def layer(self, dim: int, index: int) -> list[Layer]:
-        return self.coupling(dim, index, Shift())
+        return self.coupling(dim, index)
 
 
 class AutoRealNVP(CouplingGuide):
@@ -170,6 +227,8 @@ class AutoFlow(CouplingGuide):
         super().__init__(model, **options)
         if layers is not None and self.num_layers is not None:
             raise ValueError("Pass layers or num_layers, not both.")
+        if layers is not None and self.images:
+            raise ValueError("Pass layers or images, not both.")
         if isinstance(layers, nn.Module) and not isinstance(layers, Iterable):
             layers = [layers]
         self.own_layers = list(layers) if isinstance(layers, Iterable) else layers

@@ -159,7 +159,7 @@ class Table(Rows):
     def some(self, count: int) -> Batch:
         if count >= self.count or self.is_whole:
             return self.whole()
-        return self.take(self._shuffled()[:count].sort().values)
+        return self.take(self._shuffled(self._range(self.count))[:count].sort().values)
 
     def sweep(self, size: int) -> Iterator[Batch]:
         parts = 1 if self.is_whole else -(-self.count // size)
@@ -177,10 +177,14 @@ class Table(Rows):
     def stream(self, size: int | None = None) -> Iterator[Batch]:
         if size is None and self.feed is not None:
             yield from self.feed.stream()
-        size = self.count if self.is_whole else min(size or self.batch_size, self.count)
+        yield from self.stream_of(self._range(self.count), size or self.batch_size)
+
+    def stream_of(self, chosen: Tensor, size: int) -> Iterator[Batch]:
+        """Endless batches of the ``chosen`` rows."""
+        size = self.count if self.is_whole else min(size, len(chosen))
         while True:
             # The rows left over are other ones each time, so each batch can be a full one.
-            for positions in self._shuffled()[: self.count // size * size].split(size):
+            for positions in self._shuffled(chosen)[: len(chosen) // size * size].split(size):
                 yield self.take(positions, rows=self.other_rows())
 
     def other_rows(self) -> dict[str, Tensor]:
@@ -193,10 +197,10 @@ class Table(Rows):
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
 
-    def _shuffled(self) -> Tensor:
+    def _shuffled(self, positions: Tensor) -> Tensor:
         if self.is_whole:
-            return self._range(self.count)
-        return torch.randperm(self.count, device=self.device)
+            return positions
+        return positions[torch.randperm(len(positions), device=self.device)]
 
 
 class Feed(Rows):
@@ -316,6 +320,9 @@ class Feed(Rows):
 
     def rows_in(self, call: Program) -> int:
         return len(next(iter(self._columns(call).values())))
+
+
+Batches = Iterable[Any] | Feed
 
 
 def _is_constant(a: Any, b: Any) -> bool:

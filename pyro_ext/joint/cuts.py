@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ..errors import UnsupportedModelError, first_line
-from .batches import BATCH_SIZE, Batch, Cut, Feed, Rows, Subsampled, Table
+from .batches import BATCH_SIZE, Batch, Batches, Cut, Feed, Rows, Subsampled, Table
 from .program import Program
 from .survey import MISFITS, Survey
 
@@ -90,9 +89,9 @@ def _stray_site(survey: Survey, other: Survey, plates: tuple[str, ...]) -> str |
     return None
 
 
-def rows_fed(program: Program, batches: Iterable[Any]) -> Rows:
+def rows_fed(program: Program, batches: Batches) -> Rows:
     """The user's batches, with the plates that run over their rows."""
-    feed = Feed(program, batches)
+    feed = batches if isinstance(batches, Feed) else Feed(program, batches)
     survey, count = Survey(feed.program), feed.rows_in(feed.program)
     told = tuple(
         name

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..errors import UnsupportedModelError
+from .batches import Batches
 from .cuts import rows_fed, table_like, tables_of
 from .layout import InitFn
 from .log_joint import LogJoint
@@ -104,7 +105,7 @@ def local_joint(program: Program, init_loc_fn: InitFn | None, slices: bool) -> R
     raise refusals[0] if refusals else no_local_latent()
 
 
-def fed_joint(program: Program, batches: Iterable[Any], init_loc_fn: InitFn | None) -> RowJoint:
+def fed_joint(program: Program, batches: Batches, init_loc_fn: InitFn | None) -> RowJoint:
     rows = rows_fed(program, batches)
     return row_joint(rows.program, rows, init_loc_fn, is_fed=True)
 

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..flows.density import FlowDistribution
 from .densities import Message
 from .program import Finished, Program, Visitor, forked
-from .supports import bijection_onto, elementary_support
+from .supports import bijection_onto, elementary_support, innermost
 
 Kind = Literal["continuous", "discrete", "observed", "deterministic"]
 # What a model raises when it is run on rows that it was not written for.
@@ -41,14 +42,17 @@ class Site(NamedTuple):
     elements: int
     own_scale: float
     """Without its plates' factors."""
+    is_flow: bool
 
 
 class Survey(Visitor):
-    """With ``until``, the run ends at the first site of that plate."""
+    """With ``until``, the run ends at the first site of that plate. Likewise ``until_latent``."""
 
-    def __init__(self, program: Program, until: str | None = None) -> None:
+    def __init__(
+        self, program: Program, until: str | None = None, until_latent: bool = False
+    ) -> None:
         super().__init__({})
-        self.until = until
+        self.until, self.until_latent, self.has_latent = until, until_latent, False
         self.plates: dict[str, Plate] = {}
         self.sites: dict[str, Site] = {}
         with torch.no_grad(), forked():
@@ -79,7 +83,9 @@ class Survey(Visitor):
         return super().choose_rows(name, size, batch_size, indices)
 
     def latent(self, site: Message) -> Tensor:
-        fn = site["fn"]
+        fn, self.has_latent = site["fn"], True
+        if self.until_latent:
+            raise Finished
         if elementary_support(fn).is_discrete:
             return self._note(site, "discrete", fn.sample())
         transform = bijection_onto(fn)
@@ -109,7 +115,8 @@ class Survey(Visitor):
             (1,) * -min(dims.values(), default=0),
         )
         elements = batch_shape.numel() * math.prod(fn.event_shape)
-        self.sites[site["name"]] = Site(kind, dims, batch_shape, elements, scale)
+        is_flow = isinstance(innermost(fn), FlowDistribution)
+        self.sites[site["name"]] = Site(kind, dims, batch_shape, elements, scale, is_flow)
         if self.until in dims and kind != "deterministic":
             raise Finished
         return value

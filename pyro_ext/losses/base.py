@@ -93,6 +93,8 @@ class Loss(ELBO, nn.Module):
             return self.chosen_particles
         if joint.loop_reason is not None:
             return LOOPED_PARTICLES
+        if self.bound and self.bound[0].family.is_convolutional:
+            return FEWEST_PARTICLES  # Each is dear, and its many pixels average out the noise.
         cheap = max(self.usual_particles, CHEAP_DRAW_ELEMENTS // joint.layout.dim)
         wanted = min(self.usual_particles * effort, cheap, joint.chunk_size // 4)
         return max(wanted, min(FEWEST_PARTICLES, 4 * joint.chunk_size))

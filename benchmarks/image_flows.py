@@ -1,0 +1,126 @@
+"""Bits per dimension on MNIST, a Glow step beside normflows', and a convolutional guide."""
+
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import pyro
+import torch
+
+import pyro_ext
+from pyro_ext import flows
+
+from .cases.deblurring import deblurring
+
+SHAPE, BATCH = (1, 28, 28), 64
+STEPS = {"Glow": 2500, "RealNVP": 2500, "NICE": 10_000}
+# Layers at each scale, hidden channels and the shape.
+SIZES = [(8, 96, SHAPE), (8, 32, SHAPE), (8, 256, SHAPE), (8, 96, (3, 32, 32))]
+
+
+def add_arguments(parser):
+    parser.add_argument("--data", type=Path, required=True, help="see docs/benchmarks.md")
+    parts = [*STEPS, "step", "deblurring"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--steps", type=int, help="instead of each flow's usual number")
+
+
+def likelihood_of(flow):
+    def model(x):
+        pyro.module("flow", flow)
+        with pyro.plate("images", len(x), subsample_size=BATCH) as rows:
+            pyro.sample("x", flow(), obs=x[rows])
+
+    return model
+
+
+def train(name, data, steps, seed):
+    mnist = np.load(data / "images/mnist.npz")
+    images, held_out = (torch.tensor(mnist[key]).view(-1, *SHAPE) for key in ("x_train", "x_test"))
+    pyro.clear_param_store()
+    torch.manual_seed(seed)
+    flow, start = getattr(flows, name)(SHAPE, levels=256), time.perf_counter()
+    result = pyro_ext.fit(likelihood_of(flow), images, num_steps=steps, seed=seed, progress=False)
+    seconds = time.perf_counter() - start
+    with torch.no_grad():
+        x = flows.dequantize(held_out[:1000], 256)
+        error = (flow.decode(flow.encode(x)) - x).abs().max()
+    print(
+        f"{name:8} {flow.bits_per_dim(held_out).mean():.3f} bits/dim, {len(result.losses)} steps "
+        f"in {seconds:.0f} s, {count(flow)} weights, round trip within {error:.1e}",
+        flush=True,
+    )
+
+
+def count(module):
+    return sum(weights.numel() for weights in module.parameters())
+
+
+def peer_glow(layers, hidden, shape, scales):
+    import normflows as nf
+
+    bases, stacks = [], []
+    for depth in range(scales, 0, -1):
+        channels, side = shape[0] * 2 ** (depth + 1), shape[1] // 2**depth
+        blocks = [nf.flows.GlowBlock(channels, hidden) for _ in range(layers)]
+        stacks.append([*blocks, nf.flows.Squeeze()])
+        kept = channels if depth == scales else channels // 2
+        bases.append(nf.distributions.DiagGaussian((kept, side, side), trainable=False))
+    merges = [nf.flows.Merge() for _ in range(scales - 1)]
+    return nf.MultiscaleFlow(bases, stacks, merges, class_cond=False)
+
+
+def stepper(module, log_prob):
+    adam = torch.optim.Adam(module.parameters(), 1e-4)
+
+    def step(x):
+        start = time.perf_counter()
+        adam.zero_grad()
+        (-log_prob(x).mean()).backward()
+        adam.step()
+        return time.perf_counter() - start
+
+    return step
+
+
+def compare_steps(layers, hidden, shape, scales=2):
+    """Both run eagerly, by turns, with the same optimiser."""
+    ours = flows.Glow(shape, num_layers=layers, hidden_dim=hidden, scales=scales)
+    peer = peer_glow(layers, hidden, shape, scales)
+    steps = [
+        stepper(ours, lambda x: ours().log_prob(x)),
+        stepper(peer, lambda x: peer.log_prob(x, None)),
+    ]
+    times = [[step(x) for step in steps] for x in torch.randn(12, BATCH, *shape)]
+    own, other = (1000 * statistics.median(column) for column in zip(*times[2:], strict=True))
+    print(
+        f"{shape}, {hidden} hidden: {own:.0f} ms with {count(ours)} weights, normflows "
+        f"{other:.0f} ms with {count(peer)}, {other / own:.2f}x",
+        flush=True,
+    )
+
+
+def deblur(seed):
+    model, args, mean, sd = deblurring(32)
+    for label, images in (("convolutional", ["field"]), ("dense", [])):
+        guide, start = pyro_ext.AutoFlow(model, images=images), time.perf_counter()
+        result = pyro_ext.fit(model, *args, guide=guide, seed=seed, progress=False)
+        draws = result.sample(10_000)["field"]
+        print(
+            f"{label} guide: means within {((draws.mean(0) - mean) / sd).abs().max():.3f} sd, sds "
+            f"within {(draws.std(0) / sd - 1).abs().max():.3f}, {time.perf_counter() - start:.0f} s"
+            f"; {result.stop_reason}",
+            flush=True,
+        )
+
+
+def run(options):
+    torch.set_default_dtype(torch.float32)
+    for size in SIZES if "step" in options.only else ():
+        compare_steps(*size)
+    for seed in options.seeds:
+        if "deblurring" in options.only:
+            deblur(seed)
+        for name in filter(STEPS.__contains__, options.only):
+            train(name, options.data, options.steps or STEPS[name], seed)

@@ -1,0 +1,54 @@
+"""Invertible batch normalisation (Dinh et al. 2017, https://arxiv.org/abs/1605.08803)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from .elementwise import ActNorm, moments
+from .layer import is_plain
+
+MOMENTUM = 0.02
+
+
+class BatchNorm(ActNorm):
+    """``ActNorm`` behind running statistics, by which alone it normalises, even in training.
+
+    So no density depends on its batch. A batch joins the statistics only once an optimiser has
+    stepped on it, and a flow that is merely used stays as it is without ``eval()``.
+    """
+
+    running: Tensor
+    """The mean and the log of the standard deviation of each coordinate."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim)
+        self.register_buffer("running", torch.zeros(2 * dim))
+        self.pending: tuple[Tensor, int] | None = None
+
+    def coefficients(self) -> Tensor:
+        (mean, log_sd), (shift, log_scale) = self.running.chunk(2), self.shape.chunk(2)
+        return torch.cat([mean + log_sd.exp() * shift, log_sd + log_scale])
+
+    def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if self.training and torch.is_grad_enabled() and self.shape.requires_grad and is_plain():
+            self._track(y.detach())
+        return super().inverse(y)
+
+    def initialise(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        self.running.copy_(moments(y, self.running))
+        return self.inverse(y)
+
+    def _track(self, y: Tensor) -> None:
+        if get_proxy_mode() is not None:
+            raise RuntimeError("batch normalisation keeps running statistics")
+        if self.pending is not None and self.pending[1] != self.shape._version:
+            self.running.lerp_(self.pending[0].to(self.running), MOMENTUM)
+        self.pending = moments(y, self.running), self.shape._version
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self.pending = None
+        super()._load_from_state_dict(*args)

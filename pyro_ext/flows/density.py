@@ -1,0 +1,201 @@
+"""A stack of layers as a Pyro distribution, to be trained on data or used in a model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any, ClassVar
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor, nn
+
+from ..checks import require_count
+from .layer import Chain, Layer, is_plain
+from .pixels import Logit, Pixels, dequantize
+
+# Without gradients, a density is worked out for this many numbers at a time.
+CHUNK_ELEMENTS = 2**17
+BATCH_FOR_STATISTICS = 1024
+
+
+class Flow(nn.Module):
+    """``layers`` lead from noise to flat data. A call gives a Pyro distribution over ``shape``.
+
+    The first batch that it is trained on initialises its normalising layers.
+
+    Args:
+        shape: The event shape.
+        layers: Each acts on vectors of that many numbers.
+        levels: For images with this many grey levels, such as 256. The distribution is then on
+            (0, 1), behind a logit step, and integer data are dequantised.
+        context_dim: The length of the vector that the distribution is conditioned on.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        layers: Iterable[Layer],
+        *,
+        levels: int | None = None,
+        context_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        if levels is not None:
+            require_count("levels", levels, minimum=2)
+        self.shape, self.levels, self.context_dim = event_shape(shape), levels, context_dim
+        self.layers = Chain([*layers, *([Logit()] if levels else [])])
+        self.is_initialised = False
+
+    def forward(self, context: Tensor | None = None, temperature: float = 1.0) -> FlowDistribution:
+        """``temperature`` scales the noise. The leading dimensions of ``context`` are a batch."""
+        if not (isinstance(temperature, Real) and 0 < temperature < math.inf):
+            raise ValueError(f"temperature must be a positive number, not {temperature!r}.")
+        self._check_context(context)
+        return FlowDistribution(self, context, temperature)
+
+    def encode(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """The noise behind ``x``, as flat vectors."""
+        self._check_context(context)
+        return self.layers.inverse(*self._rows(self._flat(x), context))[0]
+
+    def decode(self, noise: Tensor, context: Tensor | None = None) -> Tensor:
+        """The data that ``noise`` stands for."""
+        self._check_context(context)
+        if noise.shape[-1:] != (self.shape.numel(),):
+            raise ValueError(
+                f"noise must end in a dimension of {self.shape.numel()}, not {tuple(noise.shape)}."
+            )
+        self.is_initialised |= self._is_learning()
+        return self.layers(*self._rows(noise, context))[0].unflatten(-1, self.shape)
+
+    @torch.no_grad()
+    def bits_per_dim(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """Of each image of whole numbers: on average an upper bound on its code length."""
+        if x.is_floating_point():
+            raise TypeError(f"x must hold grey levels as integers, not {x.dtype}.")
+        return self(context).log_prob(x) / (-self.shape.numel() * math.log(2))
+
+    def noise(self, shape: torch.Size) -> Tensor:
+        like = next(self.parameters())
+        return torch.randn(shape, dtype=like.dtype, device=like.device)
+
+    def noise_log_prob(self, noise: Tensor) -> Tensor:
+        """For each element."""
+        return -0.5 * (noise * noise + math.log(2 * math.pi))
+
+    def log_prob(self, x: Tensor, context: Tensor | None, temperature: float) -> Tensor:
+        flat, context = self._rows(self._flat(x), context)
+        batch, size = flat.shape[:-1], flat.shape[-1]
+        parts = [part.reshape(-1, part.shape[-1]) for part in (flat, context) if part is not None]
+        if not self.is_initialised and self._is_learning():
+            if is_plain() and not flat.requires_grad:
+                self._initialise(x, *(part[:BATCH_FOR_STATISTICS] for part in parts))
+            self.is_initialised = True
+
+        def density(*chunk: Tensor) -> Tensor:
+            noise, log_det = self.layers.inverse(*chunk)
+            return self.noise_log_prob(noise / temperature).sum(-1) + log_det
+
+        count = max(1, len(parts[0]) if torch.is_grad_enabled() else CHUNK_ELEMENTS // size)
+        log_prob = torch.cat(list(map(density, *(part.split(count) for part in parts))))
+        cell = 1 if x.is_floating_point() else self.levels or 1
+        return log_prob.reshape(batch) - size * math.log(temperature * cell)
+
+    @torch.no_grad()
+    def _initialise(self, x: Tensor, *rows: Tensor) -> None:
+        if self.levels and x.is_floating_point() and ((x == 0) | (x == 1)).float().mean() > 0.001:
+            raise ValueError(
+                "These images are floats with pixels at exactly 0 or 1, on which a density can "
+                f"grow without limit. Pass them as integers from 0 to {self.levels - 1}."
+            )
+        if not rows[0].isfinite().all():
+            raise ValueError("The data of a flow must be finite.")
+        self.layers.initialise(*rows)
+
+    def _is_learning(self) -> bool:
+        return self.training and torch.is_grad_enabled()
+
+    def _flat(self, x: Tensor) -> Tensor:
+        if x.shape[-len(self.shape) :] != self.shape:
+            raise ValueError(
+                f"The data's shape {tuple(x.shape)} must end in the flow's, {tuple(self.shape)}."
+            )
+        dtype = next(self.parameters()).dtype
+        if not x.is_floating_point():
+            if self.levels is None:
+                raise TypeError(
+                    f"The data are {x.dtype}, which has no density. Build the flow with the number "
+                    "of grey levels, as in levels=256."
+                )
+            x = dequantize(x, self.levels, dtype)
+        return x.to(dtype).flatten(-len(self.shape))
+
+    def _rows(self, flat: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if context is None:
+            return flat, None
+        batch = torch.broadcast_tensors(flat[..., 0], context[..., 0])[0].shape
+        return flat.expand(*batch, -1), context.to(flat.dtype).expand(*batch, -1)
+
+    def _check_context(self, context: Tensor | None) -> None:
+        given = None if context is None else tuple(context.shape)
+        if (given[-1:] if given is not None else (0,)) != (self.context_dim,):
+            raise ValueError(
+                f"This flow has context_dim={self.context_dim}, but context is {given}."
+            )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        destination[f"{prefix}is_initialised"] = torch.tensor(self.is_initialised)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self.is_initialised = bool(state.pop(f"{prefix}is_initialised", True))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class FlowDistribution(TorchDistribution):
+    """For integer data, ``log_prob`` is on average a lower bound on their log probability."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    has_rsample = True
+
+    def __init__(
+        self,
+        flow: Flow,
+        context: Tensor | None,
+        temperature: float,
+        batch_shape: Sequence[int] = (),
+    ) -> None:
+        self.flow, self.context, self.temperature = flow, context, temperature
+        own = () if context is None else context.shape[:-1]
+        super().__init__(torch.Size(batch_shape or own), flow.shape)
+
+    @property
+    def support(self) -> Any:
+        element = Pixels(self.flow.levels) if self.flow.levels else constraints.real
+        return constraints.independent(element, len(self.event_shape))
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> FlowDistribution:
+        return FlowDistribution(self.flow, self.context, self.temperature, batch_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = torch.Size((*sample_shape, *self.batch_shape, self.event_shape.numel()))
+        return self.flow.decode(self.temperature * self.flow.noise(shape), self.context)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args and value.shape[-len(self.event_shape) :] == self.event_shape:
+            self._validate_sample(value)
+        log_prob = self.flow.log_prob(value, self.context, self.temperature)
+        return torch.broadcast_tensors(log_prob, log_prob.new_empty(self.batch_shape))[0]
+
+
+def event_shape(shape: int | Sequence[int]) -> torch.Size:
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(
+            f"shape must be (length,), (height, width) or (channels, height, width), not {shape}."
+        )
+    for size in sizes:
+        require_count("Each size in shape", size)
+    return torch.Size(map(int, sizes))
