@@ -4,10 +4,11 @@ That saves the seconds which ``MCMC.run`` spends compiling its set-up one operat
 """
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import NUTS
 from numpyro.infer.util import constrain_fn
+
+from .states import strongly_typed
 
 CHUNK = 50
 
@@ -25,9 +26,7 @@ class Sampler:
             return state, (sites, state.diverging)
 
         def start(seed):
-            state = kernel.init(jax.random.PRNGKey(seed), warmup, None, (), {})
-            # Weak types in the first state would have the second chunk compiled afresh.
-            return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+            return strongly_typed(kernel.init(jax.random.PRNGKey(seed), warmup, None, (), {}))
 
         self.warmup, self.start = warmup, jax.jit(start)
         self.advance = jax.jit(lambda state: jax.lax.scan(transition, state, length=CHUNK))
