@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from pyro_ext import flows
 from pyro_ext.families.base import Base, MixtureBase
 from pyro_ext.families.explicit import FlowFamily
-from pyro_ext.joint.tracing import trace
+from pyro_ext.joint.tracing import Traced
 
 pytestmark = pytest.mark.usefixtures("float64")
 IMAGE = (2, 4, 4)
@@ -138,7 +138,7 @@ def test_keeps_no_cache(build):
 def test_trace_replays_at_new_points_and_weights(build, direction):
     layer = perturb(build(3))
     weights, run = list(layer.parameters()), getattr(layer, direction)
-    graph = trace(lambda x, *_: run(x), [torch.randn(4, 3 + build.pixels), *weights])
+    graph = Traced(lambda x, *_: run(x), [torch.randn(4, 3 + build.pixels), *weights])
     x = 4 * torch.randn(4, 3 + build.pixels)
     perturb(layer)
     assert_close(tuple(graph(x, *weights)), run(x))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyro import poutine
 from torch.testing import assert_close
 
-from pyro_ext.joint.tracing import trace
+from pyro_ext.joint.tracing import Traced
 
 
 @dataclass
@@ -111,7 +111,7 @@ def test_the_traced_log_joint_is_pyros(options):
         spread = joint.layout.flatten(lambda latent: latent.spread)
         seen, fresh = start + spread * torch.randn(2, 3, len(start))
         with torch.no_grad():
-            (found,) = trace(lambda points: [joint(points)], [seen])(fresh)
+            (found,) = Traced(lambda points: [joint(points)], [seen])(fresh)
         values, log_det = joint.latents(fresh)
         for row in range(3):
             given = pyro.condition(

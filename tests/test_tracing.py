@@ -2,21 +2,25 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyro_ext.joint.tracing import MismatchError, trace, verify
+from pyro_ext.joint.recording import record
+from pyro_ext.joint.rewrites import simplify
+from pyro_ext.joint.tracing import MismatchError, Traced, verify
 
 DATA = torch.arange(1.0, 4.0)
 
 
-def operators(graph):
-    return [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
+def operators(function, *inputs):
+    recording = record(function, inputs)
+    simplify(recording)
+    return [str(node.target) for node in recording.graph.nodes if node.op == "call_function"]
 
 
 def test_constants_and_repeats_are_computed_once():
     def function(x):
         return [x.exp() * DATA.log().sum() + x.exp().detach()]
 
-    graph, x = trace(function, [torch.randn(3)]), torch.randn(3)
-    assert operators(graph) == ["aten.exp.default", "aten.mul.Tensor", "aten.add.Tensor"]
+    graph, x = Traced(function, [torch.randn(3)]), torch.randn(3)
+    assert operators(function, x) == ["aten.exp.default", "aten.mul.Tensor", "aten.add.Tensor"]
     assert_close(graph(x), function(x))
 
 
@@ -29,19 +33,19 @@ def test_writes_in_place_are_not_folded_or_merged():
         copy.mul_(2)
         return [before + x, first.sum(), second * x, copy + x]
 
-    graph = trace(function, [torch.randn(3)])
+    graph = Traced(function, [torch.randn(3)])
     for x in torch.randn(2, 3):
         assert_close(graph(x), function(x))
 
 
 def test_random_numbers_stay_random_and_distinct():
-    graph = trace(lambda x: [x + torch.randn(3), x + torch.randn(3)], [torch.zeros(3)])
+    graph = Traced(lambda x: [x + torch.randn(3), x + torch.randn(3)], [torch.zeros(3)])
     draws = torch.stack([*graph(torch.zeros(3)), *graph(torch.zeros(3))])
     assert len(draws.unique(dim=0)) == 4
 
 
 def test_failed_factorisations_still_raise():
-    graph = trace(lambda x: [torch.linalg.cholesky(x)], [torch.eye(2)])
+    graph = Traced(lambda x: [torch.linalg.cholesky(x)], [torch.eye(2)])
     with pytest.raises(torch.linalg.LinAlgError):
         graph(-torch.eye(2))
 
@@ -54,4 +58,4 @@ def test_verify_notices_state_that_a_trace_baked_in():
         return [x * len(calls)]
 
     with pytest.raises(MismatchError):
-        verify(trace(function, [torch.ones(2)]), function, [torch.ones(2)])
+        verify(Traced(function, [torch.ones(2)]), function, [torch.ones(2)])

@@ -63,12 +63,15 @@ class Assessment:
 
     @property
     def is_good(self) -> bool:
+        return self.is_close and self.moment_error <= self.moment_tolerance
+
+    @property
+    def is_close(self) -> bool:
         """The KL allows 0.001 for each mean and covariance; past 1 the weights say too little."""
         tolerance = min(1.0, max(0.003, 0.001 * self.dim * (self.dim + 3) / 2))
         return (
             self.kl - 2 * self.kl_noise - self.kl_floor
             <= max(tolerance, min(0.05, 0.004 * (self.dim - 1)))
-            and self.moment_error <= self.moment_tolerance
             and self.failures <= TOLERATED_FAILURES
         )
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .family import Family, value_and_score
 
+PROBES = 16
+
 
 class ExplicitFamily(Family):
     """A subclass writes ``forward`` and ``log_prob``."""
@@ -29,6 +31,13 @@ class FlowFamily(ExplicitFamily):
 
     def core(self, noise: Tensor) -> Tensor:
         return noise.clone()
+
+    @torch.no_grad()
+    def is_identity(self) -> bool:
+        """Whether it still is its base, as seen at a few points."""
+        steps = torch.arange(PROBES * self.dim, device=self.base.origin.device)
+        x = 3 * steps.to(self.base.origin).view(PROBES, self.dim).sin()
+        return bool((self.draw(x) - x).abs().max() < 100 * torch.finfo(x.dtype).eps)
 
     def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         x, log_det = self.head(noise)

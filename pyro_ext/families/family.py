@@ -47,6 +47,10 @@ class Family(nn.Module):
         """The draws of ``base`` that the same noise gave before training."""
         return noise
 
+    def is_identity(self) -> bool:
+        """Whether draws are known to be their noise, and so can skip the networks."""
+        return False
+
     def with_context(self, x: Tensor) -> Tensor:
         """Each draw, followed by its context."""
         if self.context is None:

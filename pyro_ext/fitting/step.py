@@ -14,8 +14,9 @@ from ..errors import first_line
 from ..guides.posterior import Target
 from ..joint.batches import Batch
 from ..joint.program import seeded
+from ..joint.recording import TensorFunction
 from ..joint.row_joint import RowJoint
-from ..joint.tracing import TensorFunction, compile_graph, trace, verify
+from ..joint.tracing import Traced, compile_graph, verify
 from ..objectives.adam import AdamState, descend
 from ..objectives.base import Objective, assign
 
@@ -24,9 +25,9 @@ Paces = Mapping[int, Tensor | float]
 Mode = Literal["eager", "traced", "compiled"]
 
 # The choice of mode rests on these estimates and never on a clock, so that a seed fixes the result.
-STEPS_THAT_REPAY_TRACING = 200
+STEPS_THAT_REPAY_TRACING = 40
 COMPILE_SECONDS, COMPILE_SECONDS_PER_NODE = 15.0, 0.03
-SAVED_SECONDS_PER_NODE, SAVED_SECONDS_PER_ELEMENT = 2.5e-6, 5e-9
+SAVED_SECONDS_PER_NODE, SAVED_SECONDS_PER_ELEMENT = 1.2e-6, 5e-9
 MOST_EXAMPLES = 8
 
 
@@ -49,7 +50,7 @@ class Replay:
         self.batch: Batch | None = None
         self.usual: Batch | None = None
         self.function: TensorFunction = self._advance
-        self.graph: torch.fx.GraphModule | None = None
+        self.graph: Traced | None = None
         self.mode: Mode = "eager"
         self.restraint = "the quickest way for so many steps"
 
@@ -94,16 +95,16 @@ class Replay:
             with seeded(0):  # The fit's own random numbers are then the same in every mode.
                 first, second = self._examples()
                 if self.graph is None:
-                    candidate: TensorFunction = trace(self._advance, self._inputs(first))
+                    candidate: TensorFunction = Traced(self._advance, self._inputs(first))
                 else:
-                    candidate = compile_graph(self.graph, self._inputs(first))
+                    candidate = compile_graph(self._advance, self._inputs(first))
                 verify(candidate, self._advance, self._inputs(second))
         except Exception as failure:  # Tracing and compiling can fail in any way; eager is right.
             verb = "tracing" if mode == "traced" else "Inductor"
             self.obstacle = f"{verb} failed: {first_line(failure)}"
             return
         self.function, self.mode, self.usual = candidate, mode, first
-        self.graph = candidate if isinstance(candidate, torch.fx.GraphModule) else None
+        self.graph = candidate if isinstance(candidate, Traced) else None
         self.stream = None  # A loader with lasting workers has only one iterator.
 
     def _examples(self) -> tuple[Batch | None, Batch | None]:
@@ -120,7 +121,7 @@ class Replay:
 
     def _compiling_pays(self, steps: int) -> bool:
         assert self.graph is not None
-        nodes = len(self.graph.graph.nodes)
+        nodes = self.graph.size
         saved = nodes * SAVED_SECONDS_PER_NODE + self.elements() * SAVED_SECONDS_PER_ELEMENT
         return steps * saved > COMPILE_SECONDS + nodes * COMPILE_SECONDS_PER_NODE
 

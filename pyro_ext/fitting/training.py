@@ -23,6 +23,9 @@ PEAK_RATE = 0.08
 COOLING = 0.7
 WARM_UP = 10
 WINDOW = 25
+TAIL_PACE, FEW_DIMENSIONS = 0.2, 3
+# Past this KL, a few thousand weights can miss a tail that the guide cuts short.
+ROUGH_KL, SLIGHT_ERROR = 0.25, 0.1
 # A round is slow if it removes less than the first share of the KL, and idle below the second.
 SLOW, IDLE = 0.6, 0.15
 # The model's own parameters count as learned once a round gains fewer nats than this.
@@ -67,9 +70,9 @@ class Training:
 
     def until_good(self) -> str:
         """Returns what ended training, for the case that the posterior is not good by then."""
-        idle_rounds, progress = 0, 1.0
+        idle_rounds, progress, errors = 0, 1.0, []
         for steps in ROUNDS[: self.loss.rounds]:
-            factor = self.loss.strictness if self.losses and self.best.dim <= 3 else 1
+            factor = self.loss.strictness if self.losses and self.best.dim <= FEW_DIMENSIONS else 1
             best = replace(
                 self.best, kl=self.best.kl * factor, moment_error=self.best.moment_error * factor
             )
@@ -88,6 +91,12 @@ class Training:
                 continue
             if failed_before and self.culprit is not None:
                 break
+            if (steps > ROUNDS[0] or self.best.is_good) and self._mend_tails(steps // 2):
+                if self.best.is_good:
+                    break
+                errors.append(self.best.moment_error)
+                if len(errors) > 1 and 0.7 * errors[-2] < errors[-1] and min(errors) < SLIGHT_ERROR:
+                    return "more training no longer helped"
             self.rate *= COOLING if steps > ROUNDS[0] else 1
             idle_rounds = idle_rounds + 1 if progress < IDLE else 0
         return "the limit on steps was reached"
@@ -98,7 +107,7 @@ class Training:
             return 0.0
         if self.losses:
             self.posterior.settle()
-        self._descend(steps)
+        self._descend(self.step, steps, self.rate)
         gain = self._accept(self._assess())
         if gain is None:
             self.rate /= 3
@@ -111,19 +120,41 @@ class Training:
             return None
         return f"the density or gradient of {self.culprit or self._blame()} is often not finite"
 
-    def _descend(self, steps: int) -> None:
+    def _mend_tails(self, steps: int) -> bool:
+        """A short round for a guide that is close, if its moments are wrong or cannot be trusted.
+
+        Returns whether it was kept.
+        """
+        objective, best = self.loss.for_tails(self.posterior), self.best
+        is_rough = best.kl > ROUGH_KL
+        if objective is None or not best.is_close or best.dim <= FEW_DIMENSIONS:
+            return False
+        if best.is_good and not is_rough:
+            return False
+        step = Step(self.target, objective, self.step.particles, self.paces)
+        self._descend(step, steps, TAIL_PACE * self.rate)
+        outcome = self._assess()
+        is_kept = outcome.is_close and (is_rough or outcome.moment_error < best.moment_error)
+        if is_kept:
+            self.best = outcome
+            self._remember()
+        else:
+            assign(self.kept, self.saved)
+        return is_kept
+
+    def _descend(self, step: Step, steps: int, peak: float) -> None:
         self.bar.total = self.bar.n + steps
         self.bar.set_description("Preparing the step")
-        self.step.accelerate(self.compile, steps)
-        self.step.restart()
+        step.accelerate(self.compile, steps)
+        step.restart()
         self.bar.set_description("Training")
-        position = torch.arange(steps).to(self.step.rates)
+        position = torch.arange(steps).to(step.rates)
         ramps = torch.minimum((position + 1) / WARM_UP, (steps - position) / (0.6 * steps))
         self.culprit = None
-        for window, rates in enumerate((self.rate * ramps.clamp(max=1)).split(WINDOW)):
+        for window, rates in enumerate((peak * ramps.clamp(max=1)).split(WINDOW)):
             if window * WINDOW % STEPS_BETWEEN_REVIEWS == 0:
                 self.loss.objective.review(self.posterior.family)
-            losses = torch.stack([self.step(rate) for rate in rates])
+            losses = torch.stack([step(rate) for rate in rates])
             self.losses += losses.tolist()
             self.bar.set_postfix_str(f"loss {losses.nanmean():.6g}", refresh=False)
             self.bar.update(len(rates))
@@ -151,8 +182,8 @@ class Training:
 
     def _assess(self, untrained: bool = False) -> Assessment:
         truth = self.loss.truth_for(self.posterior)
-        # A user's own layers need not start as the identity, and a flow has its density anyway.
-        untrained = untrained and not isinstance(self.posterior.family, ExplicitFamily)
+        if untrained and isinstance(self.posterior.family, ExplicitFamily):
+            untrained = self.posterior.family.is_identity()  # A user's own layers need not be.
         reweight_modes(truth, untrained)
         return self.loss.judge(truth, untrained)
 
@@ -184,6 +215,7 @@ class Training:
                 for leaf in part.parameters():
                     paces[id(leaf)] /= math.sqrt(leaf[0].numel() + 8)
         paces |= {key: 0.5 * width.clamp(max=1) for key, width in self.widths.items()}
+        self.paces = paces
         self.step = Step(self.target, self.loss.objective, particles, paces)
         self._remember()
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from ..tensors import is_plain, is_recording
 from .elementwise import ActNorm, moments
-from .layer import is_plain
 
 MOMENTUM = 0.02
 
@@ -43,7 +42,7 @@ class BatchNorm(ActNorm):
         return self.inverse(y)
 
     def _track(self, y: Tensor) -> None:
-        if get_proxy_mode() is not None:
+        if is_recording():
             raise RuntimeError("batch normalisation keeps running statistics")
         if self.pending is not None and self.pending[1] != self.shape._version:
             self.running.lerp_(self.pending[0].to(self.running), MOMENTUM)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..checks import require_count
+from ..tensors import pull_back
 from .conditioner import Conditioner
 from .layer import Layer
 from .monotone import Affine, Monotone
+
+FLIP = bytes.maketrans(b"\0\1", b"\1\0")
 
 
 class Coupling(Layer):
@@ -41,6 +47,7 @@ class Coupling(Layer):
         self.monotone = monotone or Affine()
         kept = int(mask.sum())
         self.sizes = [kept, len(mask) - kept]
+        self.pattern = bytes(mask.tolist())
         self.register_buffer("order", torch.argsort(~mask, stable=True))
         self.register_buffer("restore", torch.argsort(self.order))
         outputs = self.monotone.size * self.sizes[1]
@@ -61,15 +68,28 @@ class Coupling(Layer):
     def forward_with_score(
         self, x: Tensor, score: Tensor, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        (kept, moved), (kept_score, moved_score) = self._split(x), self._split(score)
-        image, log_slope = self.monotone.forward(moved, self._condition(kept, context))
-        moved_score = self.monotone.push_score(moved, log_slope, moved_score)
-        outputs, weights = [image], [moved_score]
-        if log_slope.requires_grad:
-            outputs, weights = [image, log_slope], [moved_score, torch.ones_like(log_slope)]
-        (pull,) = torch.autograd.grad(outputs, kept, weights, retain_graph=True)
-        score = self._merge(kept_score - pull, moved_score)
-        return self._merge(kept, image), log_slope.sum(-1), score
+        return self.with_partners([], x, score, context)
+
+    def is_partner(self, other: Layer) -> bool:
+        return type(other) is type(self) is Coupling and other.pattern == self.pattern.translate(
+            FLIP
+        )
+
+    def with_partners(
+        self, partners: Sequence[Any], x: Tensor, score: Tensor, context: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each moves what the last one kept, so the two parts are merged only at the end."""
+        (moved, kept), (moved_score, kept_score) = self._split(x), self._split(score)
+        log_dets = []
+        for layer in (self, *partners):
+            kept, moved, kept_score, moved_score = moved, kept, moved_score, kept_score
+            image, log_slope = layer.monotone.forward(moved, layer._condition(kept, context))
+            moved_score = layer.monotone.push_score(moved, log_slope, moved_score)
+            log_dets.append(log_slope.sum(-1))
+            pull = pull_back((image * moved_score).sum(-1) + log_dets[-1], kept)
+            moved, kept_score = image, kept_score - pull
+        log_det = sum(log_dets[1:], log_dets[0])
+        return layer._merge(kept, moved), log_det, layer._merge(kept_score, moved_score)
 
     def _condition(self, kept: Tensor, context: Tensor | None) -> Tensor:
         if context is not None:

@@ -12,7 +12,8 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 
 from ..checks import require_count
-from .layer import Chain, Layer, is_plain
+from ..tensors import broadcast_shapes, is_plain
+from .layer import Chain, Layer
 from .pixels import Logit, Pixels, dequantize
 
 # Without gradients, a density is worked out for this many numbers at a time.
@@ -135,7 +136,7 @@ class Flow(nn.Module):
     def _rows(self, flat: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if context is None:
             return flat, None
-        batch = torch.broadcast_tensors(flat[..., 0], context[..., 0])[0].shape
+        batch = broadcast_shapes(flat.shape[:-1], context.shape[:-1])
         return flat.expand(*batch, -1), context.to(flat.dtype).expand(*batch, -1)
 
     def _check_context(self, context: Tensor | None) -> None:
@@ -187,7 +188,7 @@ class FlowDistribution(TorchDistribution):
         if self._validate_args and value.shape[-len(self.event_shape) :] == self.event_shape:
             self._validate_sample(value)
         log_prob = self.flow.log_prob(value, self.context, self.temperature)
-        return torch.broadcast_tensors(log_prob, log_prob.new_empty(self.batch_shape))[0]
+        return log_prob.expand(broadcast_shapes(log_prob.shape, self.batch_shape))
 
 
 def event_shape(shape: int | Sequence[int]) -> torch.Size:

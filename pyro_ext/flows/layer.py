@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,6 @@ from torch import Tensor, nn
 from ._zuko import LazyTransform
 
 Pass = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
-
-
-def is_plain() -> bool:
-    """Whether tensors are what they seem, and not slices under ``vmap``."""
-    return not torch._C._are_functorch_transforms_active()
 
 
 class Layer(nn.Module):
@@ -50,6 +45,15 @@ class Layer(nn.Module):
         (score,) = torch.autograd.grad((origin * score).sum() + inverse_log_det.sum(), point)
         return y, log_det, score
 
+    def is_partner(self, other: Layer) -> bool:
+        """Whether ``with_partners`` can run ``other`` next, for less than it costs alone."""
+        return False
+
+    def with_partners(
+        self, partners: Sequence[Layer], x: Tensor, score: Tensor, context: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        raise NotImplementedError
+
 
 class Chain(Layer):
     """Layers applied in order."""
@@ -71,8 +75,17 @@ class Chain(Layer):
         self, x: Tensor, score: Tensor, context: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         total = x.new_zeros(x.shape[:-1])
+        runs: list[list[Layer]] = []
         for layer in self._layers():
-            x, log_det, score = layer.forward_with_score(x, score, context)
+            if not (runs and runs[-1][-1].is_partner(layer)):
+                runs.append([])
+            runs[-1].append(layer)
+        for first, *partners in runs:
+            x, log_det, score = (
+                first.with_partners(partners, x, score, context)
+                if partners
+                else first.forward_with_score(x, score, context)
+            )
             total = total + log_det
         return x, total, score
 

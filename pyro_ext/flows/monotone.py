@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checks import require_count
+from ..tensors import pull_back
 from ._zuko import MonotonicRQSTransform
 
 
@@ -33,8 +34,7 @@ class Monotone:
     def push_score(self, x: Tensor, log_slope: Tensor, score: Tensor) -> Tensor:
         """The score at the image of ``x``, with the parameters held fixed."""
         if self.curved:
-            ones = torch.ones_like(log_slope)
-            score = score - torch.autograd.grad(log_slope, x, ones, retain_graph=True)[0]
+            score = score - pull_back(log_slope, x)
         return score / log_slope.detach().exp()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..tensors import pull_back
 from .convolution import Shape
 from .layer import Layer, Pass
 
@@ -126,10 +127,7 @@ class Part(Wrapper):
         own, log_det, own_score = self.layer.forward_with_score(own, own_score, context)
         score = torch.cat([first, own_score, last], -1)
         if self.given is not None and context is not None:
-            pulled = (own * own_score).sum() + log_det.sum()
-            (pull,) = torch.autograd.grad(
-                pulled, context, retain_graph=True, materialize_grads=True
-            )
+            pull = pull_back((own * own_score).sum() + log_det.sum(), context)
             score = score.index_add(-1, self.given, pull, alpha=-1)
         return torch.cat([before, own, after], -1), log_det, score
 

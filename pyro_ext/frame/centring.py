@@ -37,12 +37,11 @@ class Centring(nn.Module):
         if factors is None:
             factors = layout.flatten(lambda latent: torch.zeros_like(latent.initial)).repeat(3, 1)
         self.register_buffer("factors", factors)
-        self.spans: dict[str, slice] = {}
-        start = 0
-        for latent, size in zip(layout.latents.values(), layout.sizes, strict=True):
-            if latent.moving_prior is not None:
-                self.spans[latent.name] = slice(start, start + size)
-            start += size
+        self.spans = {
+            name: span
+            for name, span in layout.spans.items()
+            if layout.latents[name].moving_prior is not None
+        }
 
     def place(self, name: str, prior: Distribution, piece: Tensor) -> tuple[Tensor, Tensor | None]:
         gaussian = self._gaussian(name, prior, piece)

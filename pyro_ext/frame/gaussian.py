@@ -11,7 +11,7 @@ from torch import Tensor
 from ..families.family import ValueAndScore
 from .whitening import MAX_DENSE_DIM, LowRankWhitening, Whitening
 
-MAX_RANK = 64
+ITERATIONS, MAX_RANK = 60, 64
 KRYLOV_BLOCK, KRYLOV_DEPTH = 16, 12
 LOW_RANK_PAIRS = 64
 WIDEST = 1e15
@@ -42,7 +42,7 @@ def balanced_noise(like: Tensor, pairs: int) -> Tensor:
 
 
 def fit_gaussian(
-    target: ValueAndScore, start: Whitening, noise: Tensor, iterations: int = 60
+    target: ValueAndScore, start: Whitening, noise: Tensor, iterations: int = ITERATIONS
 ) -> GaussianFit:
     """Improve ``start``. The noise is fixed, so a step is kept only if it raises the ELBO."""
     best, gradients = measure(target, start, noise)

@@ -12,10 +12,19 @@ from torch import Tensor
 
 from ..errors import UnsupportedModelError
 from ..families.base import Base
+from ..families.family import ValueAndScore
 from ..joint.log_joint import LogJoint
 from ..joint.row_joint import RowJoint
 from .centring import PROBES, Centring, learn_centring, moving_coordinates, non_centred_start
-from .gaussian import GaussianFit, add_low_rank, balanced_noise, fit_gaussian, is_runaway, measure
+from .gaussian import (
+    ITERATIONS,
+    GaussianFit,
+    add_low_rank,
+    balanced_noise,
+    fit_gaussian,
+    is_runaway,
+    measure,
+)
 from .lbfgs import Summits, maximise
 from .modes import cover, distinct_modes, fit_mixture
 from .parameters import polish
@@ -25,7 +34,7 @@ from .walls import match_moments, meets_a_wall
 from .whitening import MAX_DENSE_DIM, DenseWhitening, LowRankWhitening, Whitening
 
 CLIMB_ITERATIONS, ROUGH_CLIMB_ITERATIONS = 100, 30
-CENTRING_ROUNDS = 5
+CENTRING_ROUNDS, TRIAL_ITERATIONS = 5, 20
 SWEPT_PAIRS = 8
 PARAMETER_ROUNDS = 40
 PRIOR_START_ELEMENTS, MOST_MODES = 512, 24
@@ -119,15 +128,29 @@ class _Search:
         ]
         pairs = SWEPT_PAIRS if joint.is_swept else min(128, max(32, budget // 4))
         self.noise = balanced_noise(self.initial, pairs)
+        self.latest: tuple[Centring | None, LogJoint] = None, self.under(None).with_replays()
 
     def under(self, centring: Centring | None) -> LogJoint:
         return self.joint.replace(placement=centring)
 
+    def target(self, centring: Centring | None) -> ValueAndScore:
+        """The value and gradient, traced once the same shapes have come up a few times."""
+        if centring is not self.latest[0]:
+            self.latest = centring, self.under(centring).with_replays()
+        return self.latest[1].value_and_gradient
+
     def best_candidate(self) -> Candidate:
-        best = self.from_modes()
+        best = first = self.from_modes()
         if best.heaviest.residual > DOUBTFUL_RESIDUAL:
             for candidate in self.without_modes():
                 best = candidate if candidate.elbo > best.elbo + 0.05 else best
+            if (
+                best is first
+                and first.centring is not None
+                and len(first.fits) == 1
+                and len(self.initial) <= MAX_DENSE_DIM
+            ):
+                best = best._replace(fits=[self.gaussian(best.centring, best.heaviest.whitening)])
         return best
 
     def beside_a_wall(self, best: Candidate) -> Candidate | None:
@@ -158,8 +181,10 @@ class _Search:
         missed = int((summits.values[others] > summits.values[0] - 3).sum())
         starts = [Whitening.diagonal(summits.points[i], 0.3 * summits.scales[i]) for i in modes]
         if len(modes) == 1:
-            return Candidate(centring, [self.gaussian(centring, starts[0])], missed)
-        target = self.under(centring).value_and_gradient
+            # A hierarchy's mode may be a spike, out of which a Gaussian would crawl for long.
+            iterations = ITERATIONS if centring is None else TRIAL_ITERATIONS
+            return Candidate(centring, [self.gaussian(centring, starts[0], iterations)], missed)
+        target = self.target(centring)
         fits = [fit_gaussian(target, start, self.noise, iterations=3) for start in starts]
         return Candidate(centring, fit_mixture(target, fits, self.noise), missed)
 
@@ -189,7 +214,7 @@ class _Search:
         scale = self.near if centring is self.non_centred else self.near.masked_fill(self.moving, 1)
         if isinstance(joint, RowJoint):
             starts, scale = self.after_the_pilot(joint, starts, scale, iterations)
-        summits = maximise(joint.value_and_gradient, starts, scale, iterations)
+        summits = maximise(self.target(centring), starts, scale, iterations)
         if summits.values[0].isfinite():
             return summits
         if alone:
@@ -238,12 +263,14 @@ class _Search:
             )
         return torch.cat(starts)
 
-    def gaussian(self, centring: Centring | None, start: Whitening) -> GaussianFit:
+    def gaussian(
+        self, centring: Centring | None, start: Whitening, iterations: int = ITERATIONS
+    ) -> GaussianFit:
         joint = self.under(centring)
         if not isinstance(start, LowRankWhitening):
-            return fit_gaussian(joint.value_and_gradient, start, self.noise)
+            return fit_gaussian(self.target(centring), start, self.noise, iterations)
         diagonal = Whitening.diagonal(start.loc, start.scale)
-        fit = fit_gaussian(joint.value_and_gradient, diagonal, self.noise, iterations=20)
+        fit = fit_gaussian(self.target(centring), diagonal, self.noise, iterations=20)
         if not math.isfinite(fit.elbo) or is_runaway(fit.whitening).any():
             return fit
         fit = add_low_rank(joint.value_and_gradient, fit, self.noise)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,9 @@ class AmortizedPosterior(Posterior):
     def own_leaves(self) -> list[Tensor]:
         parts = [self.family, self.encoder, *[self.shared] * self.trains_globals]
         return [leaf for part in parts for leaf in part.parameters() if leaf.requires_grad]
+
+    def code_of_the_user(self) -> list[Any]:
+        return [self.encoder, self.kl_annealing]
 
     @property
     def moves_target(self) -> bool:

@@ -22,7 +22,7 @@ from ..flows import Layer
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
 from ..joint.batches import Batch, Batches, Table
-from ..joint.layout import InitFn
+from ..joint.layout import InitFn, Layout
 from ..joint.log_joint import LogJoint
 from ..joint.planning import can_integrate, fed_joint, large_joint, saved_joint
 from ..joint.program import Model, Program, seeded
@@ -77,6 +77,10 @@ class FramedGuide(AutoContinuous):
     def build_family(self, base: Base) -> Family:
         """A family that starts out as ``base``."""
         raise NotImplementedError
+
+    def family_for(self, layout: Layout, frame: Frame) -> Family:
+        """For a family that is shaped by the model's sites."""
+        return self.build_family(frame.base)
 
     def sample_points(self, posterior: FramedPosterior) -> tuple[Tensor, Tensor | float]:
         """Points from auxiliary sites, and the log-determinant of the map from those."""
@@ -158,7 +162,7 @@ class FramedGuide(AutoContinuous):
         """Set up if need be, and show the parameters to Pyro's handlers."""
         if "fitted" not in self._modules or self.watch.sees_new_data(self.posterior, args, kwargs):
             self._setup_prototype(*args, **kwargs)
-        show_parameters(self._pyro_name, self.posterior)
+        show_parameters(self._pyro_name, self.posterior.weights())
         return self.posterior
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
@@ -199,8 +203,9 @@ class FramedGuide(AutoContinuous):
             self.grow()
 
     def adopt(self, joint: LogJoint, frame: Frame) -> None:
+        family = self.family_for(joint.layout, frame)
         posterior = FramedPosterior(
-            joint.replace(placement=frame.centring), frame.whitening, self.build_family(frame.base)
+            joint.replace(placement=frame.centring), frame.whitening, family
         )
         posterior.missed_modes.fill_(frame.missed_modes)
         posterior.has_jumps.fill_(frame.has_wall)

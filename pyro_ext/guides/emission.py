@@ -17,6 +17,7 @@ from ..joint.layout import Layout
 from ..joint.program import Program
 from ..joint.row_joint import RowJoint
 from ..joint.survey import Survey
+from ..tensors import broadcast_shapes
 from .discrete import draw_discrete
 
 
@@ -31,7 +32,7 @@ def emit_sites(
     emitted = {}
     for name, value in values.items():
         own_plates, event_dim = layout.placings[name]
-        shape = torch.broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
+        shape = broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
         with ExitStack() as stack:
             for plate in own_plates:
                 if plate.name not in plates:

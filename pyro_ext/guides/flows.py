@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..checks import require_count
 from ..families.base import Base
 from ..families.explicit import FlowFamily
+from ..families.family import Family
 from ..flows import (
     ActNorm,
     Affine,
@@ -30,11 +31,14 @@ from ..flows import (
     coupling_mask,
 )
 from ..frame.search import Frame
+from ..frame.whitening import DenseWhitening
+from ..joint.layout import Layout
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model
 from .base import FramedGuide
 from .pictures import Picture, gaps_between, picture_layers, pictures_in, without_texture
 from .posterior import FramedPosterior, GuideSite
+from .sites import blocks_of, sibling_couplings, site_couplings
 
 MAX_GROWTHS = 2
 MAX_SPLINE_DIM = 32
@@ -148,16 +152,16 @@ class CouplingGuide(FlowGuide):
         return super().set_up(joint, learn_parameters)
 
     def adopt(self, joint: LogJoint, frame: Frame) -> None:
-        self.pictures = pictures_in(joint.layout, self.images)
-        if self.pictures:
+        if self.images:
             frame = replace(frame, whitening=without_texture(frame.whitening))
         super().adopt(joint, frame)
 
-    def build_family(self, base: Base) -> FlowFamily:
+    def family_for(self, layout: Layout, frame: Frame) -> Family:
+        self.pictures = pictures_in(layout, self.images)
         if not self.pictures:
-            return super().build_family(base)
-        dim = len(base.origin)
-        family = FlowFamily(base, [*self._with_pictures(dim, 0), *marginal_layers(dim)])
+            return super().family_for(layout, frame)
+        layers = [*self._with_pictures(layout.dim, 0), *marginal_layers(layout.dim)]
+        family = FlowFamily(frame.base, layers)
         family.is_convolutional = True
         return family
 
@@ -210,6 +214,8 @@ class AutoGlow(CouplingGuide):
 class AutoFlow(CouplingGuide):
     """The default guide: affine couplings, to which ``fit`` adds spline couplings as needed.
 
+    On a large model with several sites, the couplings follow those sites and their plates.
+
     Args:
         model: A Pyro model.
         layers: Your own flow instead: a function from the latent dimension to layers, or the layers
@@ -240,6 +246,25 @@ class AutoFlow(CouplingGuide):
         return (
             richer_couplings(dim, first_index, self.hidden_dim) if self.own_layers is None else []
         )
+
+    def set_up(self, joint: LogJoint, learn_parameters: bool = False) -> Frame:
+        self.may_follow_sites = self.own_layers is None and not (self.num_layers or self.images)
+        return super().set_up(joint, learn_parameters)
+
+    def rebuild(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
+        self.may_follow_sites = "family.follows_sites" in state
+        super().rebuild(joint, state)
+
+    def family_for(self, layout: Layout, frame: Frame) -> Family:
+        if not (self.may_follow_sites and blocks_of(layout)):
+            return super().family_for(layout, frame)
+        layers = [*marginal_layers(layout.dim), *site_couplings(layout, self.hidden_dim)]
+        layers += marginal_layers(layout.dim)
+        if isinstance(frame.whitening, DenseWhitening):
+            layers += sibling_couplings(layout, frame.whitening.scale)
+        family = FlowFamily(frame.base, layers)
+        family.register_buffer("follows_sites", frame.base.origin.new_ones(()))  # Marks its state.
+        return family
 
     def build_family(self, base: Base) -> FlowFamily:
         if self.own_layers is None:

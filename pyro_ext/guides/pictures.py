@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -33,18 +32,18 @@ class Picture(NamedTuple):
 
 def pictures_in(layout: Layout, names: Sequence[str]) -> list[Picture]:
     """The last two dimensions of a site are its sides, and any others its channels."""
-    starts = dict(zip(layout.latents, itertools.accumulate(layout.sizes, initial=0), strict=False))
+    spans = layout.spans
     pictures = set()
     for name in names:
-        if name not in starts:
-            raise ValueError(f"images must name some of {list(starts)[:20]}, not {name!r}.")
+        if name not in spans:
+            raise ValueError(f"images must name some of {list(spans)[:20]}, not {name!r}.")
         shape = layout.latents[name].initial.shape
         if len(shape) < 2 or min(shape[-2:]) < 2:
             raise ValueError(
                 f"Site '{name}' has the unconstrained shape {tuple(shape)}, which is no image. "
                 "Give it a height and a width as its last two dimensions."
             )
-        pictures.add(Picture(starts[name], (shape[:-2].numel(), shape[-2], shape[-1])))
+        pictures.add(Picture(spans[name].start, (shape[:-2].numel(), shape[-2], shape[-1])))
     return sorted(pictures)
 
 

@@ -25,8 +25,9 @@ from ..joint.program import Program, seeded
 from ..joint.row_joint import RowJoint
 from ..joint.smoothness import has_jumps
 from ..objectives.base import Estimate, Objective, path_log_prob
+from ..tensors import broadcast_shapes
 
-DRAW_CHUNK_ELEMENTS, JUMP_DRAWS = 2**20, 512
+DRAW_CHUNK_ELEMENTS, JUMP_DRAWS, FEW_DRAWS = 2**20, 512, 256
 ANCHOR_DRAWS, FEWEST_ROWS, ROWS_PER_LATENT, MOST_RAISED_ROWS = 256, 1024, 32, 4096
 
 Refinement = Callable[[Tensor], Tensor]
@@ -56,6 +57,9 @@ class Posterior(nn.Module):
     def target(self, joint: LogJoint) -> Target:
         return Target(self, joint)
 
+    def weights(self) -> dict[str, nn.Parameter]:
+        return dict(self.named_parameters())
+
     def own_leaves(self) -> list[Tensor]:
         return self.family.leaves()
 
@@ -64,6 +68,14 @@ class Posterior(nn.Module):
         shared = set(map(id, self.joint.layout.leaves))
         own = [leaf for leaf in self.own_leaves() if id(leaf) not in shared]
         return [*own, *(self.joint.layout.leaves if self.learns_model else ())]
+
+    def every_leaf(self) -> list[Tensor]:
+        """Also those of a model that ``fit`` leaves alone."""
+        return list({id(x): x for x in (*self.own_leaves(), *self.joint.layout.leaves)}.values())
+
+    def code_of_the_user(self) -> list[Any]:
+        """The parts of the guide that may read any Python state."""
+        return []
 
     @property
     def moves_target(self) -> bool:
@@ -112,10 +124,11 @@ class Posterior(nn.Module):
 
     def draws(self, count: int) -> Iterator[Tensor]:
         """Chunks of ``x``, ``count`` rows in all. Any that a jump rules out are drawn again."""
+        skips = count > FEW_DRAWS and self.family.is_identity()
         while count:
             before = count
             for noise in self.noise_chunks(max(count, 64) if self.has_jumps else count):
-                x = self.family.draw(noise)
+                x = noise if skips else self.family.draw(noise)
                 if self.has_jumps:
                     x = x[Target(self, self.joint).value(x) != -torch.inf][:count]
                 count -= len(x)
@@ -138,6 +151,18 @@ class FramedPosterior(Posterior):
         self.centring, self.whitening = joint.placement, whitening
         if isinstance(joint, RowJoint):  # Marks a state as that of the global latents alone.
             self.register_buffer("by_rows", self.growths + 1)
+        self.listed: tuple[int, dict[str, nn.Parameter]] = -1, {}
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """Kept until layers are added or replaced, as each step of ``SVI`` asks for them."""
+        layers, (count, weights) = len(self.family.head.layers), self.listed
+        first = next(iter(weights), None)
+        if count != layers or first is None or self.get_parameter(first) is not weights[first]:
+            self.listed = layers, super().weights()
+        return self.listed[1]
+
+    def own_leaves(self) -> list[Tensor]:
+        return [weight for weight in self.weights().values() if weight.requires_grad]
 
     def points(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.whitening(x), self.whitening.log_det
@@ -221,7 +246,7 @@ class FlatPosterior(TorchDistribution):
             is_mixture = isinstance(family, SemiImplicitFamily)
             raise NoDensityError(SEMI_IMPLICIT_ADVICE if is_mixture else IMPLICIT_ADVICE)
         log_prob = family.log_prob(whitening.inverse(value)) - whitening.log_det
-        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+        return log_prob.expand(broadcast_shapes(log_prob.shape, self.batch_shape))
 
     def _noise(self, sample_shape: tuple[int, ...]) -> Tensor:
         return self.posterior.family.noise(self.shape(torch.Size(sample_shape))[:-1].numel())

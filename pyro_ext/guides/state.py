@@ -18,9 +18,8 @@ from ..joint.layout import Layout
 from ..joint.program import Parameter
 
 
-def show_parameters(name: str, module: nn.Module) -> None:
+def show_parameters(name: str, parameters: Mapping[str, nn.Parameter]) -> None:
     """Show them under the first form of ``name`` that no other guide holds in Pyro's store."""
-    parameters = dict(module.named_parameters())
     if pyro.settings.get("module_local_params"):
         for key, parameter in parameters.items():
             Parameter(parameter, None).show(f"{name}.{key}")

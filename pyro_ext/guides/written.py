@@ -207,6 +207,9 @@ class WrittenPosterior(Posterior):
         shares = frame.base.log_shares(x).exp().nanmean(1)
         return bool((shares - frame.base.log_weights.exp()).abs().max() < 0.1)
 
+    def code_of_the_user(self) -> list[Any]:
+        return [self.written.guide]
+
     def give(self, program: Program) -> None:
         """Run the model and the guide on this program's arguments from now on."""
         self.joint = self.written.joint = self.joint.replace(program=program)

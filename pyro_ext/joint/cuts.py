@@ -166,9 +166,11 @@ def table_like(rows: Rows, program: Program) -> Table:
 def batch_in(rows: Rows, program: Program, positions: torch.Tensor | None = None) -> Batch:
     """The rows of one call, scaled as the model asks. If it subsamples, ``positions`` or random."""
     program, cut = program.in_order(), rows.cut
-    survey = Survey(program, cut.plates[0])
-    size, count = survey.size(cut.plates[0]), survey.length(cut.plates[0])
     is_own = isinstance(rows, Table) and program.is_call(rows.program)
+    size, count = rows.count, rows.batch_size
+    if not (is_own and cut.is_indexed):
+        survey = Survey(program, cut.plates[0])
+        size, count = survey.size(cut.plates[0]), survey.length(cut.plates[0])
     if isinstance(rows, Table) and is_own:
         program = replace(program, rows=rows.other_rows())
     if positions is None or not cut.is_indexed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from typing import Any
 
 import pyro.distributions as dist
@@ -24,6 +25,7 @@ COMPACTABLE = {
     dist.Gamma: ("concentration", "rate"),
 }
 SMALLEST_COMPACTED = 64
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def reinterpreted_dims(fn: Distribution) -> int:
@@ -53,12 +55,24 @@ def site_mask(site: Message) -> Mask:
 
 def site_log_density(site: Message, value: Tensor, check_support: bool = False) -> Tensor | None:
     """The scaled and masked log density, summed. ``None`` if the site is masked out whole."""
-    terms, scale = site_log_terms(site, value, check_support), site["scale"]
+    scale = site["scale"]
+    fn: Any = innermost(site["fn"])
+    if type(fn) is dist.Normal and not isinstance(scale, Tensor) and site_mask(site) is True:
+        shape = batch_shape_of_elements(site["fn"])
+        if value.shape == shape and (spread := compact(fn.scale)).numel() == 1:
+            return _summed_normal(value - compact(fn.loc), spread.reshape(())) * scale
+    terms = site_log_terms(site, value, check_support)
     if terms is None:
         return None
     if isinstance(scale, Tensor):
         return (terms * pad_right(scale, reinterpreted_dims(site["fn"]))).sum()
     return terms.sum() if scale == 1 else terms.sum() * scale
+
+
+def _summed_normal(residuals: Tensor, spread: Tensor) -> Tensor:
+    """The commonest likelihood. With one scale for all, a single sum passes over the rows."""
+    squares = residuals.square().sum() / spread.square()
+    return -0.5 * squares - residuals.numel() * (spread.log() + LOG_SQRT_2PI)
 
 
 def site_log_terms(site: Message, value: Tensor, check_support: bool = False) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch
 from pyro.poutine.enum_messenger import EnumMessenger
 from torch import Tensor
 
+from ..tensors import broadcast_shapes
 from .densities import Message, reinterpreted_dims
 
 LARGEST_TABLE = 2**25
@@ -156,7 +157,7 @@ class Elimination:
         ):
             raise IntractableError(f"site '{own.name}' acts outside its plates")
         parts = [table.within(own.plates).over(variables) for table in tables]
-        if torch.broadcast_shapes(*(part.shape for part in parts)).numel() > LARGEST_TABLE:
+        if broadcast_shapes(*(part.shape for part in parts)).numel() > LARGEST_TABLE:
             raise IntractableError(f"site '{own.name}' is tied to too many others")
         # A minibatch's scale belongs outside the sum over each row's values.
         values = sum(parts[1:], parts[0]) / own.scale

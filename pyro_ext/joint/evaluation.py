@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, Self
 
@@ -11,13 +10,17 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..errors import UnsupportedModelError
-from .densities import Message, batch_shape_of_elements, site_log_density, site_log_terms
+from .densities import (
+    LOG_SQRT_2PI,
+    Message,
+    batch_shape_of_elements,
+    site_log_density,
+    site_log_terms,
+)
 from .elimination import Elimination, Enumerator
 from .layout import Layout
 from .program import Finished, Program, Visitor
 from .supports import bijection_onto, finite_support
-
-LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Placement(Protocol):

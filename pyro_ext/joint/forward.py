@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..errors import UnsupportedModelError
+from ..tensors import broadcast_shapes
 from .densities import Message, pad_right, site_mask
 from .evaluation import changing_site, total
 from .log_joint import LogJoint
@@ -120,7 +121,7 @@ class _Simulator(_Locator):
         mask, is_delta = site_mask(site), isinstance(innermost(site["fn"]), dist.Delta)
         if self.with_data and mask is not False and (site["is_observed"] or not is_delta):
             simulated = self._draw(site)
-            if simulated.shape != torch.broadcast_shapes(simulated.shape, site["value"].shape):
+            if simulated.shape != broadcast_shapes(simulated.shape, site["value"].shape):
                 raise _cannot_simulate(site, "has more data than one draw gives; put it in a plate")
             gap = simulated.double() - site["value"].double()
             if mask is not True:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -104,6 +105,8 @@ class Layout:
     """Those of these plates that cannot run on all of their rows."""
     elements: int = 0
     """The size of the tensors that one gradient keeps."""
+    operators: int = 0
+    """And their number."""
 
     @property
     def lacks_likelihood(self) -> bool:
@@ -112,6 +115,12 @@ class Layout:
     @property
     def sizes(self) -> list[int]:
         return [latent.initial.numel() for latent in self.latents.values()]
+
+    @property
+    def spans(self) -> dict[str, slice]:
+        """Where each latent lies in the flat vector."""
+        edges = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        return {name: slice(*edge) for name, edge in zip(self.latents, edges, strict=True)}
 
     @property
     def dim(self) -> int:
@@ -198,6 +207,7 @@ class _Inspector(Visitor):
     def _count(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             self.layout.elements += tensor.numel()
+        self.layout.operators += 1
         return tensor.detach()
 
     def latent(self, site: Message) -> Tensor:

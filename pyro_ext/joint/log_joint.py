@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
@@ -19,12 +19,16 @@ from .evaluation import Evaluation, FlatEvaluation, Placement, changing_site, to
 from .layout import InitFn, Layout, inspect
 from .program import Program, quiet_vmap, seeded
 from .smoothness import refuse_cut_gradients
+from .tracing import Repeated
 
 T = TypeVar("T")
 
 # Intermediate elements for one chunk of points: small enough to stay near the processor's cache.
 CHUNK_ELEMENTS = {"cpu": 2**21}
 ACCELERATOR_CHUNK_ELEMENTS = 2**26
+MOST_EAGER_CALLS, OPERATORS_PER_EAGER_CALL = 40, 12
+# A traced chunk has so little overhead that it can be small enough for the innermost caches.
+TRACED_CHUNK_ELEMENTS, FEWEST_TRACED_CHUNKS = 2**18, 12
 
 
 class StandIn(Protocol):
@@ -55,6 +59,7 @@ class LogJoint:
     """Whether the model draws random numbers of its own."""
     noise_seed: int | None = None
     """Makes a random model repeat one draw, for optimisers that need a fixed function."""
+    replays: Repeated | None = dataclasses.field(default=None, init=False, compare=False)
 
     @staticmethod
     def of(program: Program, init_loc_fn: InitFn | None = None) -> LogJoint:
@@ -84,6 +89,17 @@ class LogJoint:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def with_replays(self) -> Self:
+        """A copy that keeps its traces. Only the model's parameters may change meanwhile."""
+        joint = self.replace()
+        object.__setattr__(joint, "replays", Repeated(self._patience))
+        return joint
+
+    @property
+    def _patience(self) -> int:
+        """A trace saves Pyro's overhead, and costs in proportion to the model's operators."""
+        return min(MOST_EAGER_CALLS, 1 + self.layout.operators // OPERATORS_PER_EAGER_CALL)
 
     @property
     def own_discrete(self) -> list[str]:
@@ -311,10 +327,26 @@ class LogJoint:
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor, shapes: list[Tensor]
     ) -> list[Tensor]:
         """Apply a function in chunks. Rows that break linear algebra give NaNs like ``shapes``."""
+        size, replays = self.chunk_size, None
+        if not (self.loop_reason or self.is_random or self.is_swept):
+            cached = (
+                TRACED_CHUNK_ELEMENTS
+                * torch.get_num_threads()
+                // (self.layout.elements + self.layout.dim)
+            )
+            replays = self.replays
+            if rows.is_cpu and 0 < cached * (FEWEST_TRACED_CHUNKS + self._patience) < len(rows):
+                size, replays = min(size, cached), replays or Repeated(self._patience - 1)
 
-        def attempt(chunk: Tensor) -> list[Tensor]:
+        @wraps(function)
+        def with_leaves(chunk: Tensor, *leaves: Tensor) -> list[Tensor]:
+            return function(chunk)
+
+        def attempt(chunk: Tensor) -> Sequence[Tensor]:
             try:
-                return function(chunk)
+                if replays is None or len(chunk) < min(size, len(rows)):
+                    return function(chunk)
+                return replays(with_leaves, chunk.detach(), *self.layout.leaves)
             except torch.linalg.LinAlgError:
                 if len(chunk) == 1:
                     return [torch.full_like(like[:1], torch.nan) for like in shapes]
@@ -323,7 +355,7 @@ class LogJoint:
         def gather(chunks: tuple[Tensor, ...]) -> list[Tensor]:
             return [torch.cat(parts) for parts in zip(*map(attempt, chunks), strict=True)]
 
-        return gather(rows.split(self.chunk_size))
+        return gather(rows.split(size))
 
 
 def collect(chunks: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:

@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from .recording import Form, Recording, is_random
 
 aten = torch.ops.aten
 
-ALIASES = {aten.detach.default, aten.alias.default}
+# The second argument with which each of these changes nothing.
+NEUTRAL = {aten.pow.Tensor_Scalar: 1, aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Scalar: 1}
+NEUTRAL |= {aten.add.Tensor: 0, aten.sub.Tensor: 0}
+COMMUTATIVE = {aten.add.Tensor, aten.mul.Tensor}
 RESHAPES = {
     aten.view.default,
     aten._unsafe_view.default,
@@ -37,26 +42,28 @@ FILLS = {
 }
 
 
-def simplify(module: GraphModule) -> None:
-    """Drop idle views, repeated work and dead code, and compute constants once.
-
-    The graph may then run only without gradients, since its ``detach`` calls are gone.
-    """
-    written = _written_nodes(module)
+def simplify(recording: Recording) -> None:
+    """Drop idle views, repeated work and dead code, and compute constants once."""
+    graph, stored = recording
+    written = _written_nodes(graph)
     constants: dict[Node, Any] = {}
     seen: dict[Any, Node] = {}
-    for node in module.graph.nodes:
+    for node in graph.nodes:
         if node.op == "get_attr" and node not in written:
-            constants[node] = getattr(module, node.target)
-            node.replace_all_uses_with(seen.setdefault(node.target, node))
+            constants[node] = stored[node.target]
         if node.op != "call_function" or _has_effect(node):
             continue
-        if not written.isdisjoint([node, *node.all_input_nodes]):
+        sources = node.all_input_nodes
+        if node in written or not written.isdisjoint(sources):
             continue
-        twin = _unchanged_source(node) or seen.setdefault(_signature(node), node)
+        twin = (
+            _unchanged_source(node)
+            or _other_operand(node, constants)
+            or seen.setdefault(_signature(node), node)
+        )
         if twin is not node:
             node.replace_all_uses_with(twin)
-        elif node.target in FILLS or all(source in constants for source in node.all_input_nodes):
+        elif node.target in FILLS or all(source in constants for source in sources):
             args, kwargs = map_arg(
                 (node.args, node.kwargs), lambda n: constants[n] if n in constants else _blank(n)
             )
@@ -64,17 +71,13 @@ def simplify(module: GraphModule) -> None:
                 constants[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     for node, value in constants.items():
         if node.op != "get_attr" and isinstance(value, Tensor):
-            module.register_buffer(f"folded_{node.name}", value)
+            stored[f"folded_{node.name}"] = value
             node.op, node.target, node.args, node.kwargs = "get_attr", f"folded_{node.name}", (), {}
-    module.graph.eliminate_dead_code(
-        lambda node: node.op in ("placeholder", "output") or _has_effect(node)
-    )
-    used = {node.target for node in module.graph.find_nodes(op="get_attr")}
-    for name in [
-        name for name, _ in module.named_buffers(remove_duplicate=False) if name not in used
-    ]:
-        delattr(module, name)
-    module.recompile()
+    for node in reversed(graph.nodes):
+        if not node.users and node.op not in ("placeholder", "output") and not _has_effect(node):
+            graph.erase_node(node)
+    for name in stored.keys() - {node.target for node in graph.nodes if node.op == "get_attr"}:
+        del stored[name]
 
 
 def _unchanged_source(node: Node) -> Node | None:
@@ -82,8 +85,6 @@ def _unchanged_source(node: Node) -> Node | None:
     source = node.args[0] if node.args else None
     if not isinstance(source, Node):
         return None
-    if node.target in ALIASES:
-        return source
     if node.target is aten.t.default and source.target is aten.t.default:
         return source.args[0]  # type: ignore[return-value]
     if node.target is aten.clone.default or node.target in RESHAPES:
@@ -96,22 +97,37 @@ def _unchanged_source(node: Node) -> Node | None:
     return None
 
 
-def _layout(node: Node) -> Any:
-    value = node.meta.get("val")
-    if not isinstance(value, Tensor):
+def _other_operand(node: Any, constants: dict[Node, Any]) -> Node | None:
+    """The operand that is left as it is, if the other is a neutral number or a tensor of those."""
+    if node.target not in NEUTRAL or node.kwargs:
         return None
-    strides = [stride for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
-    return value.shape, strides
+    pairs = [node.args[:2], node.args[1::-1]] if node.target in COMMUTATIVE else [node.args[:2]]
+    for kept, other in pairs:
+        if not isinstance(kept, Node) or kept in constants or _layout(kept) != _layout(node):
+            continue
+        if not isinstance(other, Node) and other == NEUTRAL[node.target]:
+            return kept
+        if other in constants and bool((constants[other] == NEUTRAL[node.target]).all()):
+            return kept
+    return None
+
+
+def _layout(node: Node) -> Any:
+    form: Form | None = node.meta.get("form")
+    if form is None:
+        return None
+    strides = [stride for size, stride in zip(form.shape, form.strides, strict=True) if size > 1]
+    return form.shape, strides, form.dtype
 
 
 def _blank(node: Node) -> Tensor:
-    value = node.meta["val"]
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    form: Form = node.meta["form"]
+    return torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
 
 
 def _signature(node: Node) -> Any:
     # By repr, because 1, 1.0 and True are equal but give results of different types.
-    return node.target, repr(map_aggregate((node.args, node.kwargs), repr))
+    return node.target, repr(node.args), repr(node.kwargs)
 
 
 def _has_effect(node: Node) -> bool:
@@ -119,16 +135,14 @@ def _has_effect(node: Node) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return False
     schema = target._schema
-    return (
-        schema.is_mutable or not schema.returns or torch.Tag.nondeterministic_seeded in target.tags
-    )
+    return schema.is_mutable or not schema.returns or is_random(target)
 
 
-def _written_nodes(module: GraphModule) -> set[Node]:
+def _written_nodes(graph: Graph) -> set[Node]:
     """The nodes that share memory with something that the graph writes to in place."""
     roots: dict[Node, Node] = {}
     written = set()
-    for node in module.graph.nodes:
+    for node in graph.nodes:
         roots[node] = node
         schema = getattr(node.target, "_schema", None)
         shares = node.op == "call_function" and (

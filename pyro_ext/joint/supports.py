@@ -61,6 +61,8 @@ def finite_support(fn: Distribution) -> Tensor:
 def bijection_onto(fn: Distribution) -> Transform:
     """Raises ``NotImplementedError`` for a support that no bijection from R^n covers."""
     support = elementary_support(fn)
+    if support is constraints.positive or support is constraints.nonnegative:
+        return torch.distributions.ExpTransform()  # Torch's own goes on to add 0 and multiply by 1.
     if support is constraints.lower_cholesky:
         return CholeskyFactor()
     if support in (constraints.positive_definite, constraints.positive_semidefinite):

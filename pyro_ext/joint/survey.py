@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..flows.density import FlowDistribution
+from ..tensors import broadcast_shapes
 from .densities import Message
 from .program import Finished, Program, Visitor, forked
 from .supports import bijection_onto, elementary_support, innermost
@@ -90,10 +91,10 @@ class Survey(Visitor):
             return self._note(site, "discrete", fn.sample())
         transform = bijection_onto(fn)
         try:
-            like = fn.sample()
+            zeros = torch.zeros_like(transform.inv(fn.sample()))
         except NotImplementedError:
-            like = self.program.like()
-        zeros = like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape))
+            shape = transform.inverse_shape(fn.batch_shape + fn.event_shape)
+            zeros = self.program.like().new_zeros(shape)
         return self._note(site, "continuous", transform(zeros))
 
     def observed(self, site: Message) -> None:
@@ -109,7 +110,7 @@ class Survey(Visitor):
             scale *= frame.size / frame.full_size
         dims = {frame.name: frame.dim for frame in frames if frame.vectorized}
         shape = torch.as_tensor(value).shape
-        batch_shape = torch.broadcast_shapes(
+        batch_shape = broadcast_shapes(
             fn.batch_shape,
             shape[: max(0, len(shape) - len(fn.event_shape))],
             (1,) * -min(dims.values(), default=0),

@@ -2,44 +2,105 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from .program import seeded
+from ..errors import first_line
+from ..tensors import is_recording
+from .bindings import bind
+from .program import forked, seeded
+from .recording import Form, TensorFunction, record
 from .rewrites import simplify
-
-TensorFunction = Callable[..., Sequence[Tensor]]
 
 # Below this many elements a thread, starting the threads costs more than they save.
 SMALLEST_PARALLEL_LOOP = 2**15
+MOST_TRACES, MOST_LAYOUTS = 4, 256
 
 
 class MismatchError(RuntimeError):
     """A faster version of a function does not give the function's results."""
 
 
-def trace(function: TensorFunction, inputs: Sequence[Tensor]) -> GraphModule:
-    """Record ``function``, backward passes included. Tensors that are not inputs become constants.
+class Traced:
+    """``function`` as a graph, for inputs laid out like these. It gives no gradients.
 
     An input may also be reached through a closure, as a model reaches its parameters.
     """
-    module = make_fx(function)(*inputs)
-    simplify(module)
-    return module
+
+    def __init__(self, function: TensorFunction, inputs: Sequence[Tensor]) -> None:
+        with _no_collection():
+            recording = record(function, inputs)
+            self.sources = list(recording.constants.values())
+            """The tensors that it takes to be constant."""
+            simplify(recording)
+            self.size = len(recording.graph.nodes)
+            bind(recording)
+            code, constants = recording.graph.python_code("self"), recording.constants
+        exec(code.src, code.globals)  # As a GraphModule does, less its slow attributes.
+        self.forward, self.constants = code.globals["forward"], SimpleNamespace(**constants)
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return self.forward(self.constants, *inputs)
 
 
-def compile_graph(module: GraphModule, inputs: Sequence[Tensor]) -> TensorFunction:
+class Repeated:
+    """Runs ``function`` eagerly ``patience`` times on each layout of inputs, and then traces it.
+
+    A trace is checked on its first use and at each ``check_every``-th. If it fails, all later calls
+    are eager, and ``obstacle`` says why.
+    """
+
+    def __init__(self, patience: int, check_every: int = 2**62) -> None:
+        self.patience, self.check_every = patience, check_every
+        self.calls: Counter[Hashable] = Counter()
+        self.traces: dict[Hashable, Traced] = {}
+        self.obstacle: str | None = None
+
+    def __call__(self, function: TensorFunction, *inputs: Tensor) -> Sequence[Tensor]:
+        return (self.ready(function, inputs) or function)(*inputs)
+
+    def ready(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Traced | None:
+        """Count a call, and give the trace that can serve it."""
+        if self.obstacle or is_recording():
+            return None
+        key = function.__qualname__, *map(Form.of, inputs)
+        uses = self.calls[key] - self.patience
+        try:
+            if key in self.traces and (uses - 1) % self.check_every == 0:
+                verify(self.traces[key], function, inputs)
+            elif key not in self.traces and uses >= 0 and len(self.traces) < MOST_TRACES:
+                with forked():
+                    self.traces[key] = Traced(function, inputs)
+        except torch.linalg.LinAlgError:  # These inputs are at fault, so try again with the next.
+            return None
+        except Exception as failure:  # Tracing can fail in any way; eager is right.
+            self.give_up(f"tracing failed: {first_line(failure)}")
+        if key in self.calls or len(self.calls) < MOST_LAYOUTS:
+            self.calls[key] += 1
+        return self.traces.get(key)
+
+    def give_up(self, obstacle: str) -> None:
+        self.obstacle, self.traces = obstacle, {}
+
+
+def compile_graph(function: TensorFunction, inputs: Sequence[Tensor]) -> TensorFunction:
     """Compile with Inductor, which on the CPU needs a C++ compiler."""
     from torch._inductor import compile as inductor  # Slow to import, and seldom needed.
 
-    for node in module.graph.nodes:
-        node.meta.clear()  # Inductor refuses the fake tensors of another tracing context.
+    recording = record(function, inputs)
+    simplify(recording)
+    constants = {name: tensor.detach() for name, tensor in recording.constants.items()}
+    module = GraphModule(constants, recording.graph)
     options = {
         "cpp_wrapper": inputs[0].device.type == "cpu",
         "cpp.min_chunk_size": SMALLEST_PARALLEL_LOOP,
@@ -53,6 +114,18 @@ def compile_graph(module: GraphModule, inputs: Sequence[Tensor]) -> TensorFuncti
             return inductor(module, [tensor.detach() for tensor in inputs], options)
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A graph's many small objects would set off collections of the whole heap, to no avail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def verify(candidate: TensorFunction, function: TensorFunction, inputs: Sequence[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import pyro
@@ -25,7 +26,9 @@ from ..joint.cuts import batch_in
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program
 from ..joint.row_joint import RowJoint
+from ..joint.surroundings import Surroundings
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, Objective, assign
+from .replay import StepReplay
 
 FEWEST_PARTICLES, LOOPED_PARTICLES = 16, 8
 # Past this many numbers in a step's draws, more particles are no longer nearly free.
@@ -65,6 +68,7 @@ class Loss(ELBO, nn.Module):
         nn.Module.__init__(self)
         ELBO.__init__(self, num_particles or 1, **options)
         self.chosen_particles, self.steps = num_particles, 0
+        self.traces, self.replay = True, StepReplay()
         self.loaded: dict[str, Tensor] = {}
         self.bound: tuple[Posterior, ...] = ()  # In a tuple, so that it is no submodule.
 
@@ -82,6 +86,10 @@ class Loss(ELBO, nn.Module):
     def joint_for(self, posterior: Posterior) -> LogJoint:
         """The log joint that the objective trains on."""
         return posterior.joint
+
+    def for_tails(self, posterior: Posterior) -> Objective | None:
+        """What ``fit`` trains on for a while when only some moments are still wrong."""
+        return None
 
     def refinement(self, posterior: Posterior) -> Refinement | None:
         """What turns the family's draws into the fitted approximation's, if they differ."""
@@ -122,7 +130,7 @@ class Loss(ELBO, nn.Module):
             )
         with torch.no_grad():
             self.objective = self.build_objective(posterior)
-        self.bound, self.steps = (posterior,), 0
+        self.bound, self.steps, self.replay = (posterior,), 0, StepReplay()
         posterior.refine = getattr(self.objective, "refine", None)
         if self.loaded:
             self.load_state_dict(self.loaded)
@@ -143,7 +151,10 @@ class Loss(ELBO, nn.Module):
     def target_of(self, program: Program, posterior: Posterior) -> Target:
         joint = self.joint_for(posterior)
         if isinstance(joint, RowJoint):
-            return posterior.target(joint).on(batch_in(joint.rows, program), is_traced=False)
+            batch, state = batch_in(joint.rows, program), joint.state
+            # While a trace stands, it is what notices a change that would make the anchors stale.
+            is_steady = self.replay.is_traced and state.witness is not None and not state.is_stale
+            return posterior.target(joint).on(batch, is_steady and batch.positions is not None)
         layout = joint.layout
         is_unchanged = joint.program.is_call(program) and not (
             layout.batch_sizes or layout.parameters
@@ -152,33 +163,93 @@ class Loss(ELBO, nn.Module):
             posterior, joint, None if is_unchanged or joint.program is program else program
         )
 
+    def substitute(self, guide: Any, program: Program) -> ELBO | None:
+        """Pyro's own loss, if it is to train this guide in ``SVI``."""
+        return None
+
+    @property
+    def execution(self) -> str:
+        """Whether steps of ``SVI`` run eagerly or traced, and why."""
+        return self.replay.describe() if self.traces else "eager: traces is False"
+
     def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
-        program, training = Program(model, args, kwargs), torch.is_grad_enabled()
-        posterior = self.posterior_of(program, guide)
-        target = self.target_of(program, posterior)
-        if training and self.steps % STEPS_BETWEEN_REVIEWS == 0:
-            target.review(self.objective)
-        if isinstance(posterior, AmortizedPosterior):
-            particles = self.particles_for_rows(posterior.joint)
-        else:
-            particles = self.particles_for(target.joint)
-        with torch.enable_grad():
-            estimate = target.estimate(self.objective, particles)
-        if not training:
-            return estimate.loss.detach()
-        assign(target.state(self.objective), estimate.state)
-        self.steps += 1
-        return estimate.loss
+        program = Program(model, args, kwargs)
+        if (substitute := self.substitute(guide, program)) is not None:
+            return substitute.differentiable_loss(model, guide, *args, **kwargs)
+        return self._eagerly(*self._begin_step(program, guide))
 
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
         with torch.no_grad():
             return float(self.differentiable_loss(model, guide, *args, **kwargs))
 
     def loss_and_grads(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
-        loss = self.differentiable_loss(model, guide, *args, **kwargs)
+        program = Program(model, args, kwargs)
+        is_plain = type(self).differentiable_loss is Loss.differentiable_loss
+        if (
+            self.traces
+            and is_plain
+            and torch.is_grad_enabled()
+            and not self.substitute(guide, program)
+        ):
+            target, particles = self._begin_step(program, guide)
+            loss = self._by_replay(program, target, particles)
+            loss = self._eagerly(target, particles) if loss is None else loss
+        else:
+            loss = self.differentiable_loss(model, guide, *args, **kwargs)
         if isinstance(loss, Tensor) and loss.requires_grad:
             loss.backward(retain_graph=self.retain_graph)
         return float(pyro.infer.util.torch_item(loss))
+
+    def _begin_step(self, program: Program, guide: Any) -> tuple[Target, int]:
+        posterior = self.posterior_of(program, guide)
+        target = self.target_of(program, posterior)
+        if torch.is_grad_enabled() and self.steps % STEPS_BETWEEN_REVIEWS == 0:
+            target.review(self.objective)
+        if isinstance(posterior, AmortizedPosterior):
+            return target, self.particles_for_rows(posterior.joint)
+        return target, self.particles_for(target.joint)
+
+    def _eagerly(self, target: Target, particles: int) -> Tensor:
+        with torch.enable_grad():
+            estimate = target.estimate(self.objective, particles)
+        if not torch.is_grad_enabled():
+            return estimate.loss.detach()
+        assign(target.state(self.objective), estimate.state)
+        self.steps += 1
+        return estimate.loss
+
+    def _by_replay(self, program: Program, target: Target, particles: int) -> Tensor | None:
+        """The loss of a traced step, whose gradients are then in place. None if there is none."""
+        posterior, joint, state = target.posterior, target.joint, target.state(self.objective)
+        batch, leaves = getattr(joint, "batch", None), posterior.every_leaf()
+        arguments = program.leaves()[0]
+        data = batch.tensors if batch else [x for x in arguments if torch.is_tensor(x)]
+        if joint.loop_reason or not leaves or any(tensor.requires_grad for tensor in data):
+            return None
+
+        def step(*inputs: Tensor) -> list[Tensor]:
+            with torch.enable_grad():
+                # Anew, since a joint keeps what it has worked out for its batch.
+                loss, after = replace(target, joint=joint.replace()).estimate(
+                    self.objective, particles
+                )
+                slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
+            return [loss.detach(), *slopes, *after]
+
+        settings = [particles, len(arguments), *program.kwargs, batch and batch.weight]
+        settings += [getattr(joint, "is_anchored", None), *map(id, leaves)]
+        settings += program.versions() if batch and batch.positions is not None else []
+        settings += [x for x in arguments if not torch.is_tensor(x)]
+        surroundings = Surroundings(*settings, program.model, *posterior.code_of_the_user())
+        results = self.replay(step, [*leaves, *state, *data], surroundings, self.parameters())
+        if results is None:
+            return None
+        for leaf, slope in zip(leaves, results[1:], strict=False):
+            # A copy, as an optimiser may write to it, and a trace's results may be its constants.
+            leaf.grad = slope.clone() if leaf.grad is None else leaf.grad + slope
+        assign(state, results[len(leaves) + 1 :])
+        self.steps += 1
+        return results[0]
 
     def _written(self, program: Program, guide: Any) -> WrittenPosterior:
         posterior = self.bound[0] if self.bound else None

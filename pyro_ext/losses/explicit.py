@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from pyro.infer import Trace_ELBO
+from pyro.infer import ELBO, Trace_ELBO
 from torch import Tensor
 
 from ..checks import require_count
@@ -15,7 +15,7 @@ from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.flows import AutoFlow
 from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target
 from ..joint.log_joint import collect
-from ..joint.program import Model, Program
+from ..joint.program import Program
 from ..objectives.base import Objective
 from ..objectives.contrastive_divergence import ContrastiveDivergence
 from ..objectives.hmc import HMC
@@ -24,6 +24,7 @@ from ..objectives.score_function import ScoreFunction
 from .base import Loss, is_whole
 
 TUNING_ITERATIONS, TUNING_CHAINS = 12, 16
+TILT, FEWEST_TILTED = 0.7, 32
 
 
 class PathGradientELBO(Loss):
@@ -51,10 +52,15 @@ class PathGradientELBO(Loss):
         learns_model = bool(posterior.joint.layout.leaves)
         return ScoreFunction(learns_model) if posterior.has_jumps else PathGradient()
 
-    def differentiable_loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if is_whole(guide, Program(model, args, kwargs)):
-            return super().differentiable_loss(model, guide, *args, **kwargs)
-        return self.stock.differentiable_loss(model, guide, *args, **kwargs)
+    def for_tails(self, posterior: Posterior) -> Objective | None:
+        is_plain = not (posterior.has_jumps or posterior.moves_target or posterior.joint.is_swept)
+        has_weights = is_plain and self.particles_for(posterior.joint) >= FEWEST_TILTED
+        return (
+            PathGradient(TILT) if has_weights and isinstance(posterior, FramedPosterior) else None
+        )
+
+    def substitute(self, guide: Any, program: Program) -> ELBO | None:
+        return None if is_whole(guide, program) else self.stock
 
 
 class VariationalContrastiveDivergence(Loss):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import require_count
+from ..tensors import broadcast_shapes
 
 END = 0
 Memory = tuple[Tensor, Tensor]
@@ -97,7 +98,7 @@ class TokenSequence(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         length = self.decoder.max_length
-        shape = torch.broadcast_shapes(self.batch_shape, value.shape[:-1])
+        shape = broadcast_shapes(self.batch_shape, value.shape[:-1])
         tokens = value.expand(*shape, -1).reshape(shape.numel(), -1)
         _require_tokens("x", tokens, self.decoder.embedding.num_embeddings)
         if tokens.shape[1] > length:

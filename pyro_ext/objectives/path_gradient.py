@@ -15,10 +15,21 @@ class PathGradient(Objective):
     """Differentiates ``log q(x) - log p(x)`` through the draw ``x`` only.
 
     The term left out has mean zero, and what remains is zero for every draw once ``q = p``.
+
+    With ``tilt``, draws count by that power of their importance weights. The gradient is then that
+    of an alpha-divergence, which at 1 is ``KL(p || q)``: it widens tails that are cut short.
     """
+
+    def __init__(self, tilt: float = 0.0) -> None:
+        super().__init__()
+        self.tilt = tilt
 
     def forward(
         self, family: ExplicitFamily, target: LogDensity, noise: Sequence[Tensor]
     ) -> Estimate:
         x, log_prob, score = family.with_score(*noise)
-        return Estimate((path_log_prob(x, log_prob, score) - target(x)).mean())
+        losses = path_log_prob(x, log_prob, score) - target(x)
+        if not self.tilt:
+            return Estimate(losses.mean())
+        values = losses.detach()
+        return Estimate(values.mean() + (losses - values) @ (-self.tilt * values).softmax(0))
