@@ -17,8 +17,8 @@ METHODS = set(
     """
     abs add addmm amax bmm clamp clamp_min clone copysign cumsum div eq erf exp expand expm1 gather
     ge gt index_add index_select le lerp lgamma log log1p lt masked_fill maximum mean minimum mm mul
-    mv narrow ne neg permute pow reciprocal relu rsqrt scatter_add select sigmoid split_with_sizes sqrt
-    squeeze sub sum t tanh transpose tril triu unbind unsqueeze view
+    mv narrow ne neg permute pow reciprocal relu rsqrt scatter_add select sigmoid split_with_sizes
+    sqrt squeeze sub sum t tanh transpose tril triu unbind unsqueeze view
     """.split()  # noqa: SIM905
 )
 FUNCTIONS = {

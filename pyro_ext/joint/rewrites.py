@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from .densities import compact
 from .recording import Form, Recording, is_random
 
 aten = torch.ops.aten
@@ -56,6 +57,9 @@ def simplify(recording: Recording) -> None:
         sources = node.all_input_nodes
         if node in written or not written.isdisjoint(sources):
             continue
+        if node.target is aten.scatter_add.default:
+            _gather_instead(node, constants)
+            sources = node.all_input_nodes
         twin = (
             _unchanged_source(node)
             or _other_operand(node, constants)
@@ -95,6 +99,22 @@ def _unchanged_source(node: Node) -> Node | None:
                 break
             source = source.args[0]
     return None
+
+
+def _gather_instead(node: Any, constants: dict[Node, Any]) -> None:
+    """The gradient of a permutation scatters into zeros. Its inverse does that in one pass."""
+    zeros, dim, index, values = node.args
+    if zeros not in constants or index not in constants or constants[zeros].any():
+        return
+    if not constants[zeros].shape == constants[index].shape == values.meta["form"].shape:
+        return
+    positions, inverse = compact(constants[index]).sort(dim)
+    if positions.shape[dim] == constants[index].shape[dim] and (positions.diff(dim=dim) == 1).all():
+        with node.graph.inserting_before(node):
+            order = node.graph.call_function(aten.alias.default, (index,))
+        constants[order] = inverse.expand_as(constants[index])
+        order.meta["form"] = Form.of(constants[order])
+        node.target, node.args = aten.gather.default, (values, dim, order)
 
 
 def _other_operand(node: Any, constants: dict[Node, Any]) -> Node | None:
