@@ -14,7 +14,7 @@ from pyro_ext import flows
 from .cases.deblurring import deblurring
 
 SHAPE, BATCH = (1, 28, 28), 64
-STEPS = {"Glow": 2500, "RealNVP": 2500, "NICE": 10_000}
+STEPS = {"Glow": 1200, "RealNVP": 1200, "NICE": 10_000}
 # Layers at each scale, hidden channels and the shape.
 SIZES = [(8, 96, SHAPE), (8, 32, SHAPE), (8, 256, SHAPE), (8, 96, (3, 32, 32))]
 

@@ -42,7 +42,8 @@ def milliseconds(steps, repeats=15, calls=STEPS_BETWEEN_REVIEWS):
             step()
             start = time.perf_counter()
             for _ in range(calls):
-                step()
+                loss = step()
+            float(loss)  # Waits for a GPU.
             times[name].append((time.perf_counter() - start) / calls * 1e3)
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -68,7 +69,7 @@ def in_fit(guide, loss, data, compile):
     def reviewed_step():
         if next(counter) % STEPS_BETWEEN_REVIEWS == 0:
             loss.objective.review(step.family)
-        step(rate)
+        return step(rate)
 
     return reviewed_step
 

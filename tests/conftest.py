@@ -7,6 +7,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run test_devices.py on this device, such as cuda")
+
+
 @pytest.fixture(autouse=True)
 def clean_slate():
     pyro.clear_param_store()

@@ -262,3 +262,17 @@ def test_progress_bar(progress, capsys):
 def test_bad_arguments_are_named(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         fit(hierarchy, **option)
+
+
+def test_an_element_is_conditioned_on_its_sibling():
+    """Twenty funnels that no prior's scale gives away: 300 steps of dense couplings leave more."""
+
+    def model():
+        with pyro.plate("pairs", 20):
+            a = pyro.sample("a", dist.Normal(0.0, 1.0))
+            b = pyro.sample("b", dist.Normal(0.0, 1.0).mask(False))
+            pyro.factor("tie", dist.Normal((a * a + 2).sqrt(), (0.5 * a).exp()).log_prob(b))
+
+    guides = pyro_ext.AutoFlow(model), pyro_ext.AutoFlow(model, num_layers=6)
+    by_sites, dense = (-fit(model, guide=guide, num_steps=300).diagnose().elbo for guide in guides)
+    assert by_sites < min(0.15, dense / 2)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from pyro_ext import flows
 from pyro_ext.families.base import Base, MixtureBase
 from pyro_ext.families.explicit import FlowFamily
+from pyro_ext.flows.siblings import SiblingConditioner
 from pyro_ext.joint.tracing import Traced
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -26,6 +27,10 @@ LAYERS = {
     "additive": coupling(flows.Shift()),
     "affine": coupling(flows.Affine()),
     "spline_coupling": coupling(flows.Spline(4)),
+    "partners": lambda dim: flows.Chain(
+        flows.Coupling(flows.coupling_mask(dim, index % 2), monotone, hidden_dim=3)
+        for index, monotone in enumerate([flows.Spline(3), flows.Spline(3), flows.Affine()])
+    ),
     "actnorm": flows.ActNorm,
     "linear": flows.InvertibleLinear,
     "block_linear": lambda dim: flows.InvertibleLinear(dim, block=2),
@@ -39,6 +44,11 @@ def convolution(mask, index, shape=IMAGE, **options):
     return lambda context_dim: flows.conv_coupling(
         mask(shape, index), hidden_dim=4, context_dim=context_dim, **options
     )
+
+
+def siblings(dim):
+    net = SiblingConditioner(torch.randn(dim, 2, math.prod(IMAGE)) / dim, torch.eye(dim))
+    return flows.Coupling(torch.zeros(math.prod(IMAGE), dtype=torch.bool), net=net)
 
 
 def glow(context_dim):
@@ -55,6 +65,7 @@ IMAGE_LAYERS = {
         convolution(flows.channel_mask, 0, (8, 2, 2))(dim), IMAGE
     ),
     "multi_scale": glow,
+    "siblings": siblings,
 }
 
 

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import exact_models
 import pyro
@@ -10,8 +11,11 @@ from pyro.infer import SVI, Trace_ELBO
 from torch.testing import assert_close
 
 from pyro_ext import AutoFlow, PathGradientELBO, UnsupportedModelError, flows
+from pyro_ext.families.base import Base, standard_log_prob
+from pyro_ext.families.explicit import FlowFamily
 from pyro_ext.fitting.step import Step
 from pyro_ext.guides.posterior import Target
+from pyro_ext.objectives.path_gradient import PathGradient
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -98,3 +102,14 @@ def test_a_latent_that_changes_shape_is_refused():
     guide(torch.ones(3))
     with pytest.raises(UnsupportedModelError, match="'theta' had shape"):
         PathGradientELBO().loss(hierarchy, guide, torch.ones(4))
+
+
+@pytest.mark.parametrize("tilt", [0.5, 1.0])
+def test_the_tilted_gradient_is_that_of_an_alpha_divergence(tilt):
+    """From N(0, s^2) to N(0, 1), the tilted draws have precision ``tilt + (1 - tilt) / s^2``."""
+    family, variance = FlowFamily(Base(torch.zeros(1)), [layer := flows.ActNorm(1)]), 1.5
+    layer.shape.data[1] = math.log(variance) / 2
+    estimate = PathGradient(tilt)(family, standard_log_prob, [family.noise(400_000)])
+    (slope,) = torch.autograd.grad(estimate.loss, layer.shape)
+    assert abs(slope[1] - (1 - 1 / variance) / (tilt + (1 - tilt) / variance)) < 0.005
+    assert abs(estimate.loss - (variance - 1 - math.log(variance)) / 2) < 0.005

@@ -122,6 +122,20 @@ def test_a_version_2_file_still_opens(name):
     assert_moments(draws["z"], (exact_models.Y + 4 / 3) / 2, (7 / 12) ** 0.5)
 
 
+def sibling_model(y):
+    """Each pair's sum is observed, so ``a`` has mean ``y / 3`` and variance 2 / 3."""
+    with pyro.plate("rows", len(y)):
+        a, b = (pyro.sample(name, dist.Normal(0.0, 1.0)) for name in "ab")
+        pyro.sample("y", dist.Normal(a + b, 1.0), obs=y)
+
+
+def test_a_version_3_file_still_opens():
+    y = torch.arange(17.0) / 4
+    loaded = load(Path(__file__).parent / "fixtures/version_3.pt", sibling_model, y)
+    assert_moments(loaded.sample(10_000)["a"], y / 3, (2 / 3) ** 0.5)
+    assert loaded.diagnose().effective_share > 0.95
+
+
 def rewritten(change):
     return lambda path: torch.save(change(torch.load(path, weights_only=True)), path)
 
@@ -141,7 +155,7 @@ def flip_a_byte(path):
         (lambda path: path.write_text(""), "not a result"),
         (rewritten(lambda contents: {"weights": torch.ones(2)}), "not a result"),
         (rewritten(lambda contents: torch.nn.Linear(1, 1)), "not a result"),
-        (rewritten(lambda contents: {**contents, "version": 3}), "version 3.*Upgrade"),
+        (rewritten(lambda contents: {**contents, "version": 4}), "version 4.*Upgrade"),
     ],
 )
 def test_a_bad_file_gets_a_clear_error(spoil, complaint, path):

@@ -1,7 +1,10 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from pyro_ext import ranks
 from pyro_ext.joint.recording import record
 from pyro_ext.joint.rewrites import simplify
 from pyro_ext.joint.tracing import MismatchError, Traced, verify
@@ -59,3 +62,41 @@ def test_verify_notices_state_that_a_trace_baked_in():
 
     with pytest.raises(MismatchError):
         verify(Traced(function, [torch.ones(2)]), function, [torch.ones(2)])
+
+
+def test_reading_a_value_is_refused_unless_it_is_constant():
+    assert Traced(lambda x: [x * int(DATA[1])], [torch.ones(2)])(DATA[:2])[0].tolist() == [2, 4]
+    with pytest.raises(RuntimeError, match="read into Python"):
+        Traced(lambda x: [x * x.sum().item()], [torch.ones(2)])
+
+    def through_a_buffer(x):
+        buffer = torch.zeros(2)
+        buffer[:] = x
+        return [x * buffer.sum().item()]
+
+    with pytest.raises(RuntimeError, match="read into Python"):
+        Traced(through_a_buffer, [torch.ones(2)])
+
+
+@given(positions=st.lists(st.integers(-4, 3), min_size=4, max_size=4), start=st.integers(-5, 5))
+def test_rewritten_indexing_has_the_same_values_and_gradients(positions, start):
+    index = torch.tensor(positions)
+
+    def function(x):
+        parts = [x[:, index], x[:, start:], *x.split(3, 1), x.gather(1, (index % 4).expand(2, 4))]
+        parts.append(x.gather(1, index.argsort().expand(2, 4)) * 1 + 0)
+        total = sum((part.sin().cumsum(1) * 2).sum() for part in parts)
+        return [*parts, *torch.autograd.grad(total, x)]
+
+    seen, fresh = (torch.randn(2, 4, requires_grad=True) for _ in range(2))
+    assert_close(Traced(function, [seen])(fresh), function(fresh))
+
+
+def test_shared_among_ranks_a_failed_factorisation_gives_nan(monkeypatch):
+    monkeypatch.setattr(ranks, "size", lambda: 2)
+    graph = Traced(
+        lambda x: [torch.linalg.cholesky(x).mT.flatten(1)], [torch.eye(2).repeat(2, 1, 1)]
+    )
+    (factors,) = graph(torch.stack([torch.tensor([[4.0, 2], [2, 2]]), -torch.eye(2)]))
+    assert factors[0].tolist() == [2, 1, 0, 1]
+    assert factors[1].isnan().all()

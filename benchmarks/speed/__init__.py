@@ -34,6 +34,7 @@ def add_arguments(parser):
         metavar="METHOD",
         help=", ".join(METHODS),
     )
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs JAX for CUDA too")
     add("--cache", type=Path, default=Path("build/speed"), help="for reference draws and kernels")
     add("--record", type=Path, help="a file of JSON lines, which is read and appended to")
     add("--plot", type=Path, help="a picture of error against time")
@@ -57,7 +58,9 @@ def _require_peers(options):
 
 def run(options):
     _require_peers(options)
-    launch = Launcher(options.threads, [f"{__name__}.peer.{name}" for name in PEER_MODULES])
+    launch = Launcher(
+        options.threads, [f"{__name__}.peer.{name}" for name in PEER_MODULES], device=options.device
+    )
     records = Records(options.record, len(launch.cores))
     if "ports" in options.part:
         check.run(options, launch)
@@ -72,4 +75,4 @@ def run(options):
     if "steps" in options.part:
         steps.run(options, launch, records)
     if "growth" in options.part:
-        growth.run(options, Launcher(options.threads, afresh=True), records)
+        growth.run(options, Launcher(options.threads, afresh=True, device=options.device), records)

@@ -51,6 +51,19 @@ def dimensions(count):
     return _task(random_effects, [torch.poisson((2 + 0.5 * torch.randn(count - 2)).exp())])
 
 
+def walk(counts):
+    volatility = pyro.sample("volatility", dist.HalfNormal(0.5))
+    level = pyro.sample("level", dist.Normal(2.0, 1.0).expand(counts.shape).to_event(1))
+    pyro.factor("smooth", dist.Normal(0.0, volatility + 0.2).log_prob(level.diff()).sum())
+    pyro.sample("counts", dist.Poisson(level.exp()).to_event(1), obs=counts)
+
+
+def one_vector(count):
+    """Neighbours are tied, so no latent can be integrated out by itself."""
+    counts = torch.poisson((2 + (torch.arange(count - 1) / 9).sin()).exp())
+    return _task(walk, [counts], num_steps=FORCED_STEPS)
+
+
 def particles(count):
     """The steps are forced, since the frame alone could pass and no particle be drawn."""
     loss = pyro_ext.PathGradientELBO(count)
@@ -75,6 +88,7 @@ def loop(compile, num_steps=None):
 TASKS = {
     "rows": (rows, [10_000, 100_000]),
     "dimensions": (dimensions, [1000, 10_000]),
+    "one_vector": (one_vector, [1000, 10_000]),
     "particles": (particles, [64, 640]),
     "draws": (draws, [100_000, 1_000_000]),
     "loop": (loop, [False, "auto"]),

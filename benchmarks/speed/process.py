@@ -31,9 +31,10 @@ class Launcher:
     With ``afresh`` a child does its own imports instead, so that its memory is what a user sees.
     """
 
-    def __init__(self, threads, preload=(), afresh=False):
+    def __init__(self, threads, preload=(), afresh=False, device="cpu"):
         self.cores = sorted(os.sched_getaffinity(0))[:threads]
-        os.environ.update(dict.fromkeys(THREADS, str(len(self.cores))), JAX_PLATFORMS="cpu")
+        self.device = device
+        os.environ.update(dict.fromkeys(THREADS, str(len(self.cores))), JAX_PLATFORMS=device)
         self.context = multiprocessing.get_context("spawn" if afresh else "forkserver")
         if not afresh:
             self.context.set_forkserver_preload([__package__, *preload])
@@ -42,7 +43,14 @@ class Launcher:
         """``function(*args)`` in a new process. The compile cache is by default an empty one."""
         receiver, sender = self.context.Pipe(duplex=False)
         with tempfile.TemporaryDirectory() as empty, receiver:
-            task = sender, self.cores, Path(compile_cache or empty).resolve(), function, args
+            task = (
+                sender,
+                self.cores,
+                self.device,
+                Path(compile_cache or empty).resolve(),
+                function,
+                args,
+            )
             child = self.context.Process(target=_serve, args=task)
             child.start()
             sender.close()
@@ -62,10 +70,12 @@ class Launcher:
         return result
 
 
-def _serve(sender, cores, compile_cache, function, args):
+def _serve(sender, cores, device, compile_cache, function, args):
     os.sched_setaffinity(0, cores)  # XLA sizes its pool of threads by this.
     torch.set_num_threads(len(cores))
     torch.set_default_dtype(torch.float64)
+    if device != "cpu":  # The cases then make their data there.
+        torch.set_default_device(device)
     _use_cache(compile_cache)
     gc.freeze()  # Otherwise each library would pay for collections over the other's modules.
     try:
@@ -90,6 +100,9 @@ def timed(call, limit=None):
     signal.setitimer(signal.ITIMER_REAL, limit or 0)
     try:
         start = time.perf_counter()
-        return call(), time.perf_counter() - start
+        result = call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return result, time.perf_counter() - start
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -59,7 +59,7 @@ def in_numpyro(name, model, args, particles, seed):
     from .peer import coupling, ports
 
     def masks(dim):
-        return [coupling_mask(dim, index).numpy() for index in range(LAYERS)]
+        return [coupling_mask(dim, index).cpu().numpy() for index in range(LAYERS)]
 
     batch = step_models.BATCH if model is step_models.minibatched else None
     call, parameters = coupling.stepper(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from tqdm.auto import tqdm
 
+from .. import ranks
 from ..analysis.assessment import Assessment
 from ..analysis.rows import weigh_amortized
 from ..guides.amortized_posterior import AmortizedPosterior
@@ -39,7 +40,8 @@ class AmortizedTraining:
         self.was_undone = False
         self.peak, self.rows = 1.0, joint.rows.count * joint.rows.weight
         self.parameters_settled = not posterior.moves_target
-        self.best = weigh_amortized(posterior)
+        self.pause: Callable[[], None] = lambda: None
+        self.best = self._assess()
         self.kept = [*leaves, *self.step.state]
         self.saved = [tensor.detach().clone() for tensor in self.kept]
 
@@ -79,12 +81,11 @@ class AmortizedTraining:
             opening.bind(posterior)
             posterior.refine = refine
             self._step_for(opening).descend(*schedule, part=slice(first))
-        review = partial(self.target.review, self.loss.objective)
-        self.step.descend(*schedule, review, slice(first, None))
+        self.step.descend(*schedule, self._review, slice(first, None))
         self.keep_the_better()
 
     def keep_the_better(self) -> None:
-        outcome = weigh_amortized(self.posterior)
+        outcome = self._assess()
         gain = self._merit(outcome) - self._merit(self.best)
         self.was_undone = not gain > -SETBACK * outcome.dim or outcome.failures > MOST_FAILURES
         if self.was_undone:
@@ -109,6 +110,15 @@ class AmortizedTraining:
         site = self.posterior.joint.blame(points)
         culprit = "the guide" if site is None else f"site '{site}'"
         return f"the density or gradient of {culprit} is often not finite"
+
+    def _review(self) -> None:
+        self.pause()
+        self.target.review(self.loss.objective)
+
+    def _assess(self) -> Assessment:
+        # Each rank's batch normalisation has seen other rows.
+        ranks.copy_from_first(list(self.posterior.encoder.buffers()))
+        return ranks.agreed(weigh_amortized(self.posterior))
 
     def _step_for(self, loss: Loss) -> NetworkStep:
         posterior, objective = self.posterior, loss.objective

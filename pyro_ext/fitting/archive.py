@@ -6,7 +6,8 @@ import os
 import pickle
 import secrets
 import zipfile
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,10 @@ from ..joint.row_joint import RowJoint
 from ..losses import explicit, semi_implicit
 from ..losses import implicit as critics
 from ..losses.base import Loss
+from .checkpoint import Checkpoint
 from .outcome import Outcome
 
-FORMAT, VERSION = "pyro_ext.FitResult", 2
+FORMAT, VERSION = "pyro_ext.FitResult", 3
 PROBES = 8
 
 GUIDES = {
@@ -66,7 +68,6 @@ def write(
     outcome: Outcome,
     seeds: tuple[int, int],
 ) -> None:
-    """A file that is already there stays whole until the new one is."""
     joint, probes = posterior.joint, posterior.points(torch.cat(list(posterior.draws(PROBES))))[0]
     is_rebuildable = isinstance(guide, FramedGuide) and guide.is_rebuildable()
     contents = {
@@ -84,6 +85,32 @@ def write(
         "outcome": {**asdict(outcome), "losses": torch.tensor(outcome.losses, dtype=torch.float64)},
         "seeds": list(seeds),
     }
+    replace_file(path, contents)
+
+
+def keeper(
+    checkpoint: Checkpoint,
+    guide: Any,
+    posterior: Posterior,
+    loss: Loss,
+    seeds: tuple[int, int],
+    earlier: list[float],
+) -> Callable[..., None]:
+    """What offers a fit to ``checkpoint``, given its outcome since the ``earlier`` losses."""
+
+    def keep(so_far: Callable[[], Outcome], is_last: bool = False) -> None:
+        @torch.no_grad()
+        def save(path: Path) -> None:
+            outcome = replace(so_far(), losses=earlier + so_far().losses)
+            write(path, guide, posterior, loss, outcome, seeds)
+
+        checkpoint.offer(save, is_last)
+
+    return keep
+
+
+def replace_file(path: str | PathLike[str], contents: dict[str, Any]) -> None:
+    """A file that is already there stays whole until the new one is."""
     path = Path(path).resolve()
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     try:
@@ -96,7 +123,7 @@ def write(
         partial.unlink(missing_ok=True)
 
 
-def read(path: str | PathLike[str]) -> dict[str, Any]:
+def read(path: str | PathLike[str], kind: str = FORMAT) -> dict[str, Any]:
     """The contents of a file that ``write`` made. Nothing in it is run."""
     foreign = ValueError(f"{path} is not a result that FitResult.save wrote.")
     with Path(path).open("rb") as file:
@@ -114,7 +141,7 @@ def read(path: str | PathLike[str]) -> dict[str, Any]:
             contents = torch.load(file, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError) as failure:
             raise foreign from failure
-    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+    if not isinstance(contents, dict) or contents.get("format") != kind:
         raise foreign
     if contents["version"] > VERSION:
         raise ValueError(

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from typing import Any
 
 import torch
 from pyro.infer import ELBO
 from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
 
+from .. import ranks
 from ..frame.search import Frame, find_frame
 from ..guides.base import FramedGuide
-from ..guides.partial import unblocked
 from ..guides.posterior import Posterior
 from ..joint.batches import Feed
 from ..joint.log_joint import LogJoint
-from ..joint.program import Model, Program, given_or_drawn, seeded
+from ..joint.program import Model, Program, forked, given_or_drawn, seeded
+from ..losses.base import Loss
+from .archive import keeper
+from .checkpoint import Checkpoint
+from .job import require_one_model, share_parameters
 from .likelihood import maximise_likelihood, rows_of_a_flow
+from .load import load
 from .outcome import train
-from .pairing import joint_and_guide, loss_for, pair
+from .pairing import check_pair, joint_and_guide, loss_for, pair
 from .result import FitResult
-from .step import Compile, check_schedule
+from .step import Compile, check_schedule, progress_bar
 
 MOST_SURVEYED = 200
 
@@ -37,6 +42,8 @@ def fit(
     seed: int | None = None,
     progress: bool = True,
     compile: Compile = "auto",
+    checkpoint: str | PathLike[str] | None = None,
+    distributed: bool = True,
 ) -> FitResult:
     """Fit the posterior of ``model(*args, **model_kwargs)``, and learn the model's parameters.
 
@@ -58,6 +65,9 @@ def fit(
         progress: Whether to show a progress bar.
         compile: ``"auto"`` traces the step, and compiles it with Inductor, when the steps to come
             repay that. ``True`` always does both, ``"trace"`` only traces, ``False`` does neither.
+        checkpoint: A file that the fit is saved to as it goes, and taken up from if it exists.
+        distributed: Whether the ranks of a ``torch.distributed`` job share this fit. Each must then
+            make the same call, with all of the data.
 
     >>> import pyro, pyro.distributions as dist
     >>> def model(y):
@@ -71,25 +81,59 @@ def fit(
     check_schedule(num_steps, compile)
     if batches is None and args and isinstance(args[0], DataLoader):
         raise TypeError("Pass a DataLoader as fit(model, batches=loader).")
-    seed = given_or_drawn(seed)
+    seed, saved = given_or_drawn(seed), Checkpoint(checkpoint)
     program = Program(model, args, dict(model_kwargs or {}))
-    bar = tqdm(desc="Finding the frame", unit="step", disable=not progress)
-    with bar, seeded(seed), torch.inference_mode(False):
+    with ranks.together(distributed), seeded(ranks.agreed(seed)), torch.inference_mode(False):
         feed = None if batches is None else Feed(program, batches)
+        share_parameters(program if feed is None else feed.program)
         if (rows := rows_of_a_flow(program, feed)) is not None:
-            return maximise_likelihood(rows, guide, num_steps, compile, bar)
+            with progress_bar(progress) as bar:
+                return maximise_likelihood(rows, guide, num_steps, compile, bar, saved)
+        if checkpoint is not None and saved.exists():
+            result = load(
+                checkpoint,
+                model,
+                *args,
+                model_kwargs=model_kwargs,
+                batches=feed,
+                guide=guide,
+                loss=loss,
+            )
+            left = None if num_steps is None else max(0, num_steps - len(result._outcome.losses))
+            if left == 0 or (left is None and result.converged):
+                return result
+            return result.resume(
+                left,
+                progress=progress,
+                compile=compile,
+                checkpoint=checkpoint,
+                distributed=distributed,
+            )
+        with progress_bar(progress) as bar:
+            guide, posterior, trainer, frame = _set_up(program, feed, guide, loss)
+            with forked():
+                draws_seed = given_or_drawn(None)
+            keep = keeper(saved, guide, posterior, trainer, (draws_seed, 0), [])
+            outcome = train(guide, posterior, trainer, frame, num_steps, compile, bar, keep)
+            keep(lambda: outcome, True)
+        return FitResult(guide, posterior, trainer, outcome, draws_seed)
+
+
+def _set_up(
+    program: Program, feed: Feed | None, guide: Any, loss: ELBO | None
+) -> tuple[Any, Posterior, Loss, Frame | None]:
+    with ranks.alone():
         joint, guide = joint_and_guide(program, feed, guide, loss)
-        trainer = loss_for(guide, loss)
-        trainer.check_model(joint)
-        if isinstance(guide, FramedGuide):
-            frame: Frame | None = guide.set_up(joint, learn_parameters=True)
-            posterior: Posterior = guide.posterior
-        else:
-            posterior, trainer = pair(joint, guide, loss)
-            frame = _survey(joint)
-            posterior.learns_model = frame is None or not joint.is_swept
-        outcome = train(guide, posterior, trainer, frame, num_steps, compile, bar)
-        return FitResult(guide, posterior, trainer, outcome, int(torch.randint(2**62, ())))
+    require_one_model(joint)
+    trainer = loss_for(guide, loss)
+    trainer.check_model(joint)
+    if isinstance(guide, FramedGuide):
+        found = guide.set_up(joint, learn_parameters=True)
+        return guide, guide.posterior, trainer, found
+    posterior, trainer = pair(joint, guide, loss)
+    frame = _survey(joint)
+    posterior.learns_model = frame is None or not joint.is_swept
+    return guide, posterior, trainer, frame
 
 
 def _survey(joint: LogJoint) -> Frame | None:
@@ -98,14 +142,3 @@ def _survey(joint: LogJoint) -> Frame | None:
     if size > MOST_SURVEYED or joint.layout.unscored:
         return None
     return find_frame(joint, learn_parameters=True)
-
-
-def check_pair(model: Model, guide: Any, loss: Any) -> None:
-    if not callable(model):
-        raise TypeError(f"model must be a callable Pyro model, not {type(model).__name__}.")
-    if guide is not None and (isinstance(guide, type) or not callable(guide)):
-        raise TypeError(f"guide must be a guide, such as AutoFlow(model), not {guide!r:.80}.")
-    if isinstance(guide, FramedGuide) and model not in (guide.model, unblocked(guide.model)):
-        raise ValueError("guide was built for another model. Build it from the model that you fit.")
-    if loss is not None and not isinstance(loss, ELBO):
-        raise TypeError(f"loss must be a loss, such as PathGradientELBO(), not {loss!r:.80}.")

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .. import ranks
 from ..errors import UnsupportedModelError
+from ..flows import Flow
+from ..flows.density import FlowDistribution
 from ..guides.base import FramedGuide
 from ..joint.batches import Batch, Feed, Rows, Table
 from ..joint.cuts import rows_fed, tables_of
 from ..joint.densities import Message, site_log_density
 from ..joint.evaluation import changing_site
 from ..joint.layout import check_data
-from ..joint.program import Parameter, Program, Visitor, distinct_leaves, seeded
+from ..joint.program import Program, Visitor, distinct_leaves, seeded
 from ..joint.supports import innermost
 from ..joint.survey import MISFITS, Survey
 from ..objectives.base import Estimate, assign
+from . import archive
+from .checkpoint import Checkpoint
+from .job import require_alike
 from .networks import NetworkStep, ended_on_skipped_steps, rates_for
 from .result import FitResult
 from .step import Compile
@@ -31,6 +39,7 @@ HELD_OUT_SHARE, MOST_HELD_OUT, FEWEST_ROWS = 0.1, 2000, 20
 # In nats for each observed number.
 SETTLED_GAIN = 0.01
 CHECKED_ROWS = 2048
+FORMAT = "pyro_ext.Likelihood"
 
 
 def rows_of_a_flow(program: Program, feed: Feed | None) -> Rows | None:
@@ -53,77 +62,103 @@ def rows_of_a_flow(program: Program, feed: Feed | None) -> Rows | None:
 
 
 def maximise_likelihood(
-    rows: Rows, guide: Any, num_steps: int | None, compile: Compile, bar: tqdm
+    rows: Rows, guide: Any, num_steps: int | None, compile: Compile, bar: tqdm, saved: Checkpoint
 ) -> FitResult:
     """With no ``num_steps``, some rows are held out, and training ends once they gain no more."""
     if isinstance(guide, FramedGuide):
         raise UnsupportedModelError("The model has no latent site, so fit it with no guide.")
-    for batch in rows.sweep(CHECKED_ROWS):
-        check = _Check(batch.program)
-    leaves = distinct_leaves(check.found.values())
-    if not leaves:
-        raise UnsupportedModelError(
-            "The model has no latent site and no parameter. Register the flow within the model, "
-            'with pyro.module("flow", flow).'
-        )
-
-    def estimate(batch: Batch) -> Estimate:
-        scales = {**batch.program.scales, rows.cut.plates[0]: batch.weight}
-        return Estimate(-sum(_Score(replace(batch.program, scales=scales)).terms))  # type: ignore[arg-type]
-
-    training, held_out = (rows.stream, []) if num_steps is not None else _hold_out(rows)
-    if num_steps != 0:
-        estimate(next(training()))  # This initialises a new flow, which a trace must not repeat.
-    step = NetworkStep(estimate, leaves, (), rates_for(leaves, *check.flows), training)
-    losses: list[float] = []
-    tensors = [*leaves, *(x for flow in check.flows for x in flow.buffers())]
-
-    @torch.no_grad()
-    def held_out_loss() -> float:
-        with seeded(0):
-            total = sum(float(estimate(batch).loss) * batch.count for batch in held_out)
-        return (
-            total / sum(batch.count for batch in held_out) / rows.weight / rows.count / check.size
-        )
-
+    training = _Training(rows, num_steps is None, compile, bar, saved)
     fault: str | None = f"num_steps={num_steps} was reached"
     try:
-        if num_steps is not None:
-            step.descend(num_steps, compile, bar, losses)
+        if num_steps is None:
+            fault = training.until_settled()
         else:
-            fault = _until_settled(step, tensors, held_out_loss, compile, bar, losses)
+            training.round(num_steps, done=len(training.losses))
     except KeyboardInterrupt:
+        if ranks.size() > 1:
+            raise
         fault = "it was interrupted"
-    if ended_on_skipped_steps(losses):
+    saved.offer(training.save, is_last=True)
+    if ended_on_skipped_steps(training.losses):
         fault = "the loss or its gradient is often not finite"
     bar.set_description("Not converged" if fault else "Converged")
-    return LikelihoodResult(losses, fault, step.describe())
+    return LikelihoodResult(training.losses, fault, training.step.describe())
 
 
-def _until_settled(
-    step: NetworkStep, tensors: list[Tensor], judge: Any, compile: Compile, bar: tqdm, losses: Any
-) -> str | None:
-    best, saved = judge(), [tensor.detach().clone() for tensor in tensors]
-    for steps in ROUNDS:
-        step.descend(steps, compile, bar, losses)
-        outcome = judge()
-        if outcome < best:
-            assign(saved, tensors)
-        else:
-            assign(tensors, saved)
-        if not best - outcome > SETTLED_GAIN and steps > ROUNDS[0]:
-            return None if math.isfinite(best) else "the held-out rows have no finite density"
-        best = min(best, outcome)
-    return "the limit on steps was reached"
+class _Training:
+    def __init__(
+        self, rows: Rows, holds_out: bool, compile: Compile, bar: tqdm, saved: Checkpoint
+    ) -> None:
+        self.rows, self.compile, self.bar, self.saved = rows, compile, bar, saved
+        leaves = distinct_leaves(Survey(rows.some(2).program).found.values())
+        if not leaves:
+            raise UnsupportedModelError(
+                "The model has no latent site and no parameter. Register the flow within the "
+                'model, with pyro.module("flow", flow).'
+            )
+        checks = [_Check(batch.program) for batch in rows.sweep(CHECKED_ROWS)]
+        flows, self.size = checks[0].flows, checks[0].size
+        self.fingerprint = [rows.count, f"{sum(check.total for check in checks):.6g}"]
+        require_alike(self.fingerprint)
+        with seeded(0):  # So that a fit which is taken up again holds out the same rows.
+            stream, self.held_out = _hold_out(rows) if holds_out else (rows.stream, [])
+        self.estimate(next(stream()))  # This initialises a new flow, which a trace must not repeat.
+        self.step = NetworkStep(self.estimate, leaves, (), rates_for(leaves, *flows), stream)
+        self.tensors = [*leaves, *(x for flow in flows for x in flow.buffers())]
+        self.losses: list[float] = []
+        if saved.path is not None and saved.exists():
+            self._load(saved.path)
+
+    def estimate(self, batch: Batch) -> Estimate:
+        scales = {**batch.program.scales, self.rows.cut.plates[0]: batch.weight}
+        return Estimate(-torch.stack(_Score(replace(batch.program, scales=scales)).terms).sum())
+
+    def round(self, steps: int, done: int = 0) -> None:
+        def pause() -> None:
+            self.saved.offer(self.save)
+
+        self.step.descend(steps, self.compile, self.bar, self.losses, 1.0, pause, slice(done, None))
+        ranks.copy_from_first(self.tensors)  # Each rank's running statistics have seen other rows.
+
+    def until_settled(self) -> str | None:
+        best, kept = self._held_out_loss(), [tensor.detach().clone() for tensor in self.tensors]
+        for steps, end in zip(ROUNDS, itertools.accumulate(ROUNDS), strict=True):
+            if end <= len(self.losses) and steps < ROUNDS[-1]:
+                continue
+            self.round(steps)
+            outcome = self._held_out_loss()
+            assign(*((kept, self.tensors) if outcome < best else (self.tensors, kept)))
+            if not best - outcome > SETTLED_GAIN and steps > ROUNDS[0]:
+                return None if math.isfinite(best) else "the held-out rows have no finite density"
+            best = min(best, outcome)
+        return "the limit on steps was reached"
+
+    def save(self, path: Path) -> None:
+        contents = {"format": FORMAT, "version": 1, "data": self.fingerprint, "losses": self.losses}
+        archive.replace_file(path, contents | {"tensors": [x.detach().cpu() for x in self.tensors]})
+
+    def _load(self, path: Path) -> None:
+        contents = archive.read(path, FORMAT)
+        shapes = [[x.shape for x in tensors] for tensors in (contents["tensors"], self.tensors)]
+        if contents["data"] != self.fingerprint or shapes[0] != shapes[1]:
+            raise ValueError(f"checkpoint {path} is that of another model or other data.")
+        assign(self.tensors, contents["tensors"])
+        self.losses = contents["losses"]
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> float:
+        with seeded(0):
+            total = sum(float(self.estimate(batch).loss) * batch.count for batch in self.held_out)
+        numbers = self.rows.weight * self.rows.count * self.size
+        return ranks.agreed(total / sum(batch.count for batch in self.held_out) / numbers)
 
 
-def _hold_out(rows: Rows) -> tuple[Any, list[Batch]]:
+def _hold_out(rows: Rows) -> tuple[Callable[[], Iterator[Batch]], list[Batch]]:
     """Batches to train on, and others to judge by. Data too large to keep are judged on some."""
     if not isinstance(rows, Table):
-        return rows.stream, list(
-            itertools.islice(rows.stream(), MOST_HELD_OUT // rows.batch_size + 1)
-        )
-    if rows.is_whole or rows.count < FEWEST_ROWS:
+        count = MOST_HELD_OUT // rows.batch_size + 1
+        return rows.stream, list(itertools.islice(rows.stream(), count))
+    if not rows.cut.is_divisible or rows.count < FEWEST_ROWS:
         raise ValueError(
             f"fit stops by holding rows out, and needs {FEWEST_ROWS} or more along the first "
             "dimension of the model's arguments to do so. Otherwise pass num_steps."
@@ -148,22 +183,20 @@ class _Score(Visitor):
 
 
 class _Check(_Score):
-    """Checks the data, and finds the parameters, the flows and the numbers in a row."""
+    """Checks the data, and finds their sum, the flows and the numbers in a row."""
 
+    @torch.no_grad()
     def __init__(self, program: Program) -> None:
-        self.found: dict[str, Parameter] = {}
-        self.flows: list[torch.nn.Module] = []
-        self.size = 0
+        self.flows: list[Flow] = []
+        self.size, self.total = 0, 0.0
         super().__init__(program)
 
     def observed(self, site: Message) -> None:
         check_data(site, checks_support=True)
-        fn = innermost(site["fn"])
-        self.flows += [fn.flow] if hasattr(fn, "flow") else []
-        self.size += site["fn"].event_shape.numel()
-
-    def _pyro_post_param(self, site: Message) -> None:
-        Parameter.at(site).file_in(self.found, site["name"])
+        if isinstance(fn := innermost(site["fn"]), FlowDistribution):
+            self.flows.append(fn.flow)
+            self.size += site["fn"].event_shape.numel()
+            self.total += float(site["value"].nansum(dtype=torch.float64))
 
 
 class LikelihoodResult(FitResult):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
@@ -14,14 +14,14 @@ from ..analysis.assessment import Assessment
 from ..frame.rows import settle_rows
 from ..guides.base import FramedGuide
 from ..guides.posterior import FramedPosterior, Posterior
+from ..joint.batches import Batches
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Parameter, Program, seeded
 from ..joint.row_joint import RowJoint
 from ..objectives.base import assign
 from . import archive
-from .fit import check_pair
 from .outcome import Outcome
-from .pairing import joint_and_guide, loss_for, pair
+from .pairing import check_pair, joint_and_guide, loss_for, pair
 from .result import FitResult
 
 
@@ -30,7 +30,7 @@ def load(
     model: Model,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
-    batches: Iterable[Any] | None = None,
+    batches: Batches | None = None,
     guide: Any = None,
     loss: ELBO | None = None,
 ) -> FitResult:

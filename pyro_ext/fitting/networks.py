@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,18 +12,19 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .. import ranks
 from ..checks import require_count
 from ..flows.conditioner import Conditioner
 from ..joint.batches import BATCH_SIZE, Batch, Cut, Feed, Rows, Table
 from ..joint.program import Program, given_or_drawn, seeded
-from ..objectives.adam import LARGEST_SURPRISE
+from ..objectives.adam import limit_surprise
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, Estimate, assign
 from .step import Compile, Replay, check_schedule
 
 # Adam moves every weight by about its step size, so a unit's input moves by that times its fan-in.
 PEAK_RATE, FASTEST_RATE, CONDITIONER_RATE = 0.04, 0.01, 0.02
 WARM_UP, STEPS_BETWEEN_SNAPSHOTS = 100, 200
-MOST_SKIPPED, MOST_SETBACKS = 20, 4
+WINDOW, MOST_SKIPPED, MOST_SETBACKS = 10, 20, 4
 ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 ADAM |= {"amsgrad": False, "maximize": False}
 
@@ -58,7 +60,7 @@ class NetworkStep(Replay):
         batches: Callable[[], Iterator[Batch]],
         obstacle: str | None = None,
     ) -> None:
-        super().__init__(batches, obstacle)
+        super().__init__(batches, obstacle, leaves[0].device)
         self.estimate, self.leaves, self.state = estimate, list(leaves), list(state)
         self.groups: dict[tuple[float, torch.dtype], list[int]] = defaultdict(list)
         for position, leaf in enumerate(leaves):
@@ -69,23 +71,18 @@ class NetworkStep(Replay):
         """Forget the optimiser's history."""
         self.means, self.squares = ([torch.zeros_like(x) for x in self.leaves] for _ in range(2))
         self.count = torch.zeros((), dtype=torch.float32, device=self.leaves[0].device)
-        self.usual_norm = 0.0
+        self.usual_norm = torch.zeros_like(self.count)
 
-    def __call__(self, share: float) -> float:
+    @torch.no_grad()
+    def __call__(self, share: float) -> Tensor:
         """A step of ``share`` of the peak size. Returns its loss, or NaN if it was skipped."""
-        try:
-            loss, norm, *rest = self.evaluate()
-        except torch.linalg.LinAlgError:
-            return math.nan
-        value, size = float(loss), float(norm)
-        if not math.isfinite(value + size):
-            return math.nan
-        limited = min(size, LARGEST_SURPRISE * (self.usual_norm or size))
-        self.usual_norm = 0.9 * (self.usual_norm or size) + 0.1 * limited
+        loss, *rest = self._mean_over_ranks() if ranks.size() > 1 else self._guarded(self.evaluate)
         slopes, state = rest[: len(self.leaves)], rest[len(self.leaves) :]
-        if limited < size:
-            slopes = [slope * (limited / size) for slope in slopes]
-        self.count += 1
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(slopes))).float()
+        sound, limited, usual = limit_surprise(norm, loss, self.usual_norm)
+        self.usual_norm = torch.where(sound, usual, self.usual_norm)
+        self.count += sound
+        flags = {"grad_scale": (norm / limited).nan_to_num(1.0), "found_inf": (~sound).float()}
         # torch.optim.Adam calls the same kernel, after a second of imports and much bookkeeping.
         for (rate, _), members in self.groups.items():
             leaves, own, means, squares = (
@@ -93,10 +90,31 @@ class NetworkStep(Replay):
                 for tensors in (self.leaves, slopes, self.means, self.squares)
             )
             counts = [self.count] * len(members)
-            with torch.no_grad():
-                torch._fused_adam_(leaves, own, means, squares, [], counts, lr=share * rate, **ADAM)
-        assign(self.state, state)
-        return value
+            torch._fused_adam_(
+                leaves, own, means, squares, [], counts, lr=share * rate, **flags, **ADAM
+            )
+        torch.autograd.graph.increment_version(self.leaves)
+        assign(
+            self.state, [new.where(sound, old) for new, old in zip(state, self.state, strict=True)]
+        )
+        return torch.where(sound, loss, torch.nan)
+
+    def _guarded(self, evaluate: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        try:
+            return evaluate()
+        except torch.linalg.LinAlgError:
+            return [self.count * torch.nan, *map(torch.zeros_like, self.leaves), *self.state]
+
+    def _mean_over_ranks(self) -> list[Tensor]:
+        """Each rank takes its own of the next batches, with noise of its own."""
+        self.stream = self.stream or self.new_stream()
+        batch = list(itertools.islice(self.stream, ranks.size()))[ranks.own()]
+        with seeded(given_or_drawn(None) + ranks.own()):
+            loss, *rest = self._guarded(lambda: self.evaluate_on(batch))
+        loss, *rest = ranks.totals([loss.double(), *rest])
+        like = [*self.leaves, *self.state]
+        laid_out = (torch.empty_like(x).copy_(total) for x, total in zip(like, rest, strict=True))
+        return [total / ranks.size() for total in (loss, *laid_out)]
 
     def descend(
         self,
@@ -118,19 +136,25 @@ class NetworkStep(Replay):
         self.accelerate(compile, len(own))
         bar.set_description("Training")
         warm_up = min(WARM_UP, len(own) / 10)
-        tensors, skipped, setbacks = [*self.leaves, *self.state], 0, 0
+        tensors, setbacks = [*self.leaves, *self.state], 0
         snapshots: deque[list[Tensor]] = deque(maxlen=2)
-        for step, position in enumerate(own):
-            if step % STEPS_BETWEEN_SNAPSHOTS == 0:
+        # Losses are read a window at a time, so that a GPU need not wait for the host.
+        for start in range(0, len(own), WINDOW):
+            if start % STEPS_BETWEEN_SNAPSHOTS == 0:
                 snapshots.append([tensor.detach().clone() for tensor in tensors])
-            if step % STEPS_BETWEEN_REVIEWS == 0:
+            if start % STEPS_BETWEEN_REVIEWS == 0:
                 review()
-            share = min(1, (step + 1) / warm_up, (steps - position) / (0.8 * steps))
-            losses.append(self(peak * share / 2**setbacks))
+            window = []
+            try:
+                for step, position in enumerate(own[start : start + WINDOW], start):
+                    share = min(1, (step + 1) / warm_up, (steps - position) / (0.8 * steps))
+                    window.append(self(peak * share / 2**setbacks).double())
+            finally:
+                losses += torch.stack(window).tolist() if window else []
             bar.set_postfix_str(f"loss {losses[-1]:.6g}", refresh=False)
-            bar.update()
-            skipped = skipped + 1 if math.isnan(losses[-1]) else 0
-            if skipped and skipped % MOST_SKIPPED == 0:
+            bar.update(len(window))
+            done = start + len(window)
+            if done % MOST_SKIPPED == 0 and ended_on_skipped_steps(losses):
                 # Training has diverged, and may have begun to before the latest snapshot.
                 assign(tensors, snapshots[0])
                 snapshots.append(snapshots[0])
@@ -142,7 +166,7 @@ class NetworkStep(Replay):
     def elements(self) -> int:
         return sum(map(torch.numel, self.leaves)) // 8
 
-    def own_inputs(self, batch: Batch | None) -> list[Tensor]:
+    def own_inputs(self) -> list[Tensor]:
         return [*self.leaves, *self.state]
 
     def advance(self, inputs: Sequence[Tensor], batch: Batch | None) -> list[Tensor]:
@@ -156,8 +180,7 @@ class NetworkStep(Replay):
             else torch.zeros_like(leaf).add_(slope).detach()
             for leaf, slope in zip(self.leaves, slopes, strict=True)
         ]
-        norm = torch.stack([torch.linalg.vector_norm(slope).to(loss) for slope in slopes]).norm()
-        return [loss.detach(), norm, *laid_out, *state]
+        return [loss.detach(), *laid_out, *state]
 
 
 def minimise(

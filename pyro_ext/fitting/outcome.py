@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from .. import ranks
 from ..analysis.assessment import Assessment
 from ..frame.search import Frame
 from ..guides.amortized_posterior import AmortizedPosterior
@@ -40,10 +43,15 @@ def train(
     num_steps: int | None,
     compile: Compile,
     bar: tqdm,
+    keep: Callable[[Callable[[], Outcome]], None],
 ) -> Outcome:
-    """``frame`` is given if it has just been found. One of our own guides is then untrained."""
+    """``frame`` is given if it has just been found. One of our own guides is then untrained.
+
+    Between steps, ``keep`` is offered the outcome so far.
+    """
+    ranks.copy_from_first(posterior.every_leaf())
     if isinstance(posterior, AmortizedPosterior):
-        return _train_encoder(guide, posterior, loss, frame, num_steps, compile, bar)
+        return _train_encoder(guide, posterior, loss, frame, num_steps, compile, bar, keep)
     is_new = frame is not None and isinstance(guide, FramedGuide)
 
     def grow() -> bool:
@@ -56,6 +64,7 @@ def train(
         training.parameters_settled = (
             frame.parameters_settled if frame else not posterior.moves_target
         )
+        training.pause = partial(keep, partial(_so_far, training))
         return training
 
     warms_up = loss.warm_up is not None and num_steps is None
@@ -68,6 +77,8 @@ def train(
             training.must_train = has_trained
         ending = _run(training, num_steps)
     except KeyboardInterrupt:
+        if ranks.size() > 1:  # The others may be at any other point.
+            raise
         training.keep_the_better()
         loss.bind(posterior)
         ending, training.parameters_settled = "it was interrupted", False
@@ -84,20 +95,31 @@ def _train_encoder(
     num_steps: int | None,
     compile: Compile,
     bar: tqdm,
+    keep: Callable[[Callable[[], Outcome]], None],
 ) -> Outcome:
     fault = None
     if posterior.is_collapsed:
         (inner,), shared = guide.shared_guide, posterior.shared
         fault = train(
-            inner, shared, PathGradientELBO(), frame, 0 if num_steps == 0 else None, compile, bar
+            inner,
+            shared,
+            PathGradientELBO(),
+            frame,
+            0 if num_steps == 0 else None,
+            compile,
+            bar,
+            lambda _: None,
         ).fault
     elif posterior.trains_globals:
         fault = "the global latents were trained beside the encoder, which understates their spread"
     loss.bind(posterior)
     training = AmortizedTraining(posterior, loss, compile, bar)
+    training.pause = partial(keep, partial(_so_far, training))
     try:
         ending = _run(training, num_steps)
     except KeyboardInterrupt:
+        if ranks.size() > 1:  # The others may be at any other point.
+            raise
         training.keep_the_better()
         ending, training.parameters_settled = "it was interrupted", False
     return _outcome(training, fault, ending, bar)
@@ -109,6 +131,10 @@ def _run(training: Training | AmortizedTraining, num_steps: int | None) -> str:
         return training.until_good()
     training.round(num_steps)
     return f"num_steps={num_steps} was reached"
+
+
+def _so_far(training: Training | AmortizedTraining) -> Outcome:
+    return Outcome(training.losses, training.best, "it was interrupted", training.step.describe())
 
 
 def _outcome(

@@ -11,11 +11,12 @@ from ..guides.amortized import AutoAmortized
 from ..guides.base import FramedGuide
 from ..guides.flows import AutoFlow
 from ..guides.implicit import AutoImplicit, AutoSemiImplicit
+from ..guides.partial import unblocked
 from ..guides.written import WrittenPosterior
 from ..joint.batches import Batches
 from ..joint.log_joint import LogJoint
 from ..joint.planning import can_integrate, fed_joint, large_joint, needs_encoder
-from ..joint.program import Program
+from ..joint.program import Model, Program
 from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
@@ -30,6 +31,17 @@ PLAIN_ELBOS = {
     for jit in ("", "Jit")
     for kind in ("Trace", "TraceGraph", "TraceEnum", "TraceMeanField")
 }
+
+
+def check_pair(model: Model, guide: Any, loss: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"model must be a callable Pyro model, not {type(model).__name__}.")
+    if guide is not None and (isinstance(guide, type) or not callable(guide)):
+        raise TypeError(f"guide must be a guide, such as AutoFlow(model), not {guide!r:.80}.")
+    if isinstance(guide, FramedGuide) and model not in (guide.model, unblocked(guide.model)):
+        raise ValueError("guide was built for another model. Build it from the model that you fit.")
+    if loss is not None and not isinstance(loss, infer.ELBO):
+        raise TypeError(f"loss must be a loss, such as PathGradientELBO(), not {loss!r:.80}.")
 
 
 def loss_for(guide: Any, wanted: infer.ELBO | None) -> Loss:

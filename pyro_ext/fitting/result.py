@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from .. import ranks
 from ..analysis.assessment import can_weigh
 from ..analysis.diagnostics import Diagnostics, diagnose
 from ..analysis.export import to_datatree
@@ -33,9 +33,10 @@ from ..joint.program import seeded
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..objectives.base import assign
-from .archive import write
+from .archive import keeper, write
+from .checkpoint import Checkpoint
 from .outcome import Outcome, train
-from .step import Compile, check_schedule
+from .step import Compile, check_schedule, progress_bar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -220,15 +221,28 @@ class FitResult:
         return plot_pairs(self._overview(PLOTTED_DRAWS, sites))
 
     def resume(
-        self, num_steps: int | None = None, *, progress: bool = True, compile: Compile = "auto"
+        self,
+        num_steps: int | None = None,
+        *,
+        progress: bool = True,
+        compile: Compile = "auto",
+        checkpoint: str | PathLike[str] | None = None,
+        distributed: bool = True,
     ) -> FitResult:
         """Train on from here, in place, and return this result. The arguments are ``fit``'s."""
         check_schedule(num_steps, compile)
         assign(self._leaves(), self._learned)
-        bar = tqdm(unit="step", disable=not progress)
-        with bar, seeded(self._next_seed()), torch.inference_mode(False):
-            outcome = train(self.guide, self._posterior, self._loss, None, num_steps, compile, bar)
-        self._record(replace(outcome, losses=self._outcome.losses + outcome.losses))
+        parts, earlier = (self.guide, self._posterior, self._loss), self._outcome.losses
+        with (
+            ranks.together(distributed),
+            progress_bar(progress) as bar,
+            seeded(ranks.agreed(self._next_seed())),
+            torch.inference_mode(False),
+        ):
+            keep = keeper(Checkpoint(checkpoint), *parts, (self._seed, self._calls), earlier)
+            outcome = train(*parts, None, num_steps, compile, bar, keep)
+            keep(lambda: outcome, True)
+        self._record(replace(outcome, losses=earlier + outcome.losses))
         return self
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -8,11 +8,14 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
+from .. import ranks
 from ..checks import require_count
 from ..errors import first_line
 from ..guides.posterior import Target
 from ..joint.batches import Batch
+from ..joint.capture import Captured, can_capture
 from ..joint.program import seeded
 from ..joint.recording import TensorFunction
 from ..joint.row_joint import RowJoint
@@ -38,23 +41,34 @@ def check_schedule(num_steps: int | None, compile: Compile) -> None:
         raise ValueError(f"compile must be 'auto', 'trace', True or False, not {compile!r}.")
 
 
+def progress_bar(wanted: bool) -> tqdm:
+    return tqdm(desc="Finding the frame", unit="step", disable=not wanted or ranks.own() > 0)
+
+
 class Replay:
     """A function from tensors to their next values, in the quickest form that gives its results.
 
     Of the ``batches``, only those shaped like the first run in a faster form than the eager one.
     """
 
-    def __init__(self, batches: Callable[[], Iterator[Batch | None]], obstacle: str | None) -> None:
-        self.new_stream, self.obstacle = batches, obstacle
+    def __init__(
+        self,
+        batches: Callable[[], Iterator[Batch | None]],
+        obstacle: str | None,
+        device: torch.device,
+    ) -> None:
+        self.new_stream, self.obstacle, self.device = batches, obstacle, device
         self.stream: Iterator[Batch | None] | None = None
         self.batch: Batch | None = None
         self.usual: Batch | None = None
         self.function: TensorFunction = self._advance
         self.graph: Traced | None = None
         self.mode: Mode = "eager"
+        self.capture = ""
+        """What came of capturing this mode as a CUDA graph, if that was tried."""
         self.restraint = "the quickest way for so many steps"
 
-    def own_inputs(self, batch: Batch | None) -> list[Tensor]:
+    def own_inputs(self) -> list[Tensor]:
         """Fresh noise, and every other tensor that changes between steps, bar the batch's."""
         raise NotImplementedError
 
@@ -68,7 +82,9 @@ class Replay:
     def evaluate(self) -> Sequence[Tensor]:
         """``advance`` on the next batch."""
         self.stream = self.stream or self.new_stream()
-        batch = next(self.stream)
+        return self.evaluate_on(next(self.stream))
+
+    def evaluate_on(self, batch: Batch | None) -> Sequence[Tensor]:
         is_usual = batch is None or (self.usual is not None and batch.is_like(self.usual))
         with torch.no_grad():
             return (self.function if is_usual else self._advance)(*self._inputs(batch))
@@ -77,18 +93,23 @@ class Replay:
         """Trace and compile, as far as ``compile`` asks or ``steps`` more steps would repay."""
         if compile != "auto":
             self.restraint = f"compile={compile!r}"
+        if ranks.size() > 1:
+            self.restraint = f"shared among {ranks.size()} ranks"
         if compile is False or self.obstacle is not None:
             return
         if self.mode == "eager" and (compile != "auto" or steps >= STEPS_THAT_REPAY_TRACING):
             self._switch("traced")
-        if self.mode == "traced" and (
+        # Inductor's code for one rank could differ in rounding from another's.
+        if (self.mode, ranks.size()) == ("traced", 1) and (
             compile is True or (compile == "auto" and self._compiling_pays(steps))
         ):
             self._switch("compiled")
+        if self.graph is not None and not self.capture and can_capture(self.device):
+            self._capture()
 
     def describe(self) -> str:
         """The mode, and what kept the step from a faster one."""
-        return f"{self.mode}: {self.obstacle or self.restraint}"
+        return f"{self.mode}{self.capture}: {self.obstacle or self.restraint}"
 
     def _switch(self, mode: Mode) -> None:
         try:
@@ -103,12 +124,28 @@ class Replay:
             verb = "tracing" if mode == "traced" else "Inductor"
             self.obstacle = f"{verb} failed: {first_line(failure)}"
             return
-        self.function, self.mode, self.usual = candidate, mode, first
-        self.graph = candidate if isinstance(candidate, Traced) else None
-        self.stream = None  # A loader with lasting workers has only one iterator.
+        self.function, self.mode, self.usual, self.capture = candidate, mode, first, ""
+        self.graph = candidate if isinstance(candidate, Traced) else self.graph
+
+    def _capture(self) -> None:
+        assert self.graph is not None
+        try:
+            if self.graph.uses_the_host:
+                raise RuntimeError("it computes on the CPU")
+            if ranks.size() > 1:
+                raise RuntimeError("it waits for other ranks")
+            with seeded(0):
+                first, second = map(self._inputs, self._examples())
+                candidate = Captured(self.function, first, second)
+                verify(candidate, self._advance, second)
+        except Exception as failure:  # The same kernels then run one by one.
+            self.capture = f", with no CUDA graph as {first_line(failure)}"
+            return
+        self.function, self.capture = candidate, ", as a CUDA graph"
 
     def _examples(self) -> tuple[Batch | None, Batch | None]:
         """Two batches of one shape."""
+        self.stream = None  # A loader with lasting workers has only one iterator.
         seen = [self.usual] if self.usual else []
         for batch in itertools.islice(self.new_stream(), MOST_EXAMPLES):
             if batch is None:
@@ -121,13 +158,15 @@ class Replay:
 
     def _compiling_pays(self, steps: int) -> bool:
         assert self.graph is not None
+        if can_capture(self.device):  # A CUDA graph saves the calls for nothing.
+            return False
         nodes = self.graph.size
         saved = nodes * SAVED_SECONDS_PER_NODE + self.elements() * SAVED_SECONDS_PER_ELEMENT
         return steps * saved > COMPILE_SECONDS + nodes * COMPILE_SECONDS_PER_NODE
 
     def _inputs(self, batch: Batch | None) -> list[Tensor]:
         self.batch = batch
-        return [*self.own_inputs(batch), *(batch.tensors if batch else ())]
+        return [*self.own_inputs(), *(batch.tensors if batch else ())]
 
     def _advance(self, *inputs: Tensor) -> list[Tensor]:
         # The state and the batch are read where they live, which a trace sees through.
@@ -143,10 +182,12 @@ class Step(Replay):
         self, target: Target, objective: Objective, particles: int, paces: Paces | None = None
     ) -> None:
         """``paces`` scale the step size of the leaves whose ids they hold."""
-        super().__init__(target.batches, objective.obstacle or target.joint.loop_reason)
+        like, paces = target.posterior.family.base.origin, paces or {}
+        super().__init__(
+            target.batches, objective.obstacle or target.joint.loop_reason, like.device
+        )
         self.target, self.objective, self.particles = target, objective, particles
         self.family, self.leaves = target.posterior.family, target.posterior.leaves()
-        like, paces = self.family.base.origin, paces or {}
         rates = [torch.ones_like(leaf) * paces.get(id(leaf), 1.0) for leaf in self.leaves]
         self.rates = torch.cat([like[:0], *(rate.reshape(-1).to(like) for rate in rates)])
         self.rate = like.new_zeros(())
@@ -174,7 +215,7 @@ class Step(Replay):
     def elements(self) -> int:
         return self.target.joint.layout.elements * self.particles
 
-    def own_inputs(self, batch: Batch | None) -> list[Tensor]:
+    def own_inputs(self) -> list[Tensor]:
         noise = self.objective.noise(self.family, self.particles)
         return [self.rate, *self.state, *self.settings, *noise]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .. import ranks
 from ..analysis.assessment import TOLERATED_FAILURES, Assessment, reweight_modes
 from ..families.explicit import ExplicitFamily
 from ..flows.convolution import ConvConditioner
@@ -64,6 +65,8 @@ class Training:
         self.culprit: str | None = None
         """Where the trouble lay, if the last round was given up for its non-finite steps."""
         self.parameters_settled = True
+        self.pause: Callable[[], None] = lambda: None
+        """Called now and then between steps."""
         self.must_train = False
         """Whether to take a round even if the posterior is good without it."""
         self._begin()
@@ -153,6 +156,7 @@ class Training:
         self.culprit = None
         for window, rates in enumerate((peak * ramps.clamp(max=1)).split(WINDOW)):
             if window * WINDOW % STEPS_BETWEEN_REVIEWS == 0:
+                self.pause()
                 self.loss.objective.review(self.posterior.family)
             losses = torch.stack([step(rate) for rate in rates])
             self.losses += losses.tolist()
@@ -185,7 +189,7 @@ class Training:
         if untrained and isinstance(self.posterior.family, ExplicitFamily):
             untrained = self.posterior.family.is_identity()  # A user's own layers need not be.
         reweight_modes(truth, untrained)
-        return self.loss.judge(truth, untrained)
+        return ranks.agreed(self.loss.judge(truth, untrained))
 
     def _heed_jumps(self) -> bool:
         """If the density turns out to jump, start again with a gradient that can see it."""

@@ -83,6 +83,8 @@ class Coupling(Layer):
         log_dets = []
         for layer in (self, *partners):
             kept, moved, kept_score, moved_score = moved, kept, moved_score, kept_score
+            if layer.monotone.curved:  # Its slope's derivative must not pass through ``kept``.
+                moved = moved.view_as(moved)
             image, log_slope = layer.monotone.forward(moved, layer._condition(kept, context))
             moved_score = layer.monotone.push_score(moved, log_slope, moved_score)
             log_dets.append(log_slope.sum(-1))

@@ -223,6 +223,8 @@ class AutoFlow(CouplingGuide):
         **options: See ``CouplingGuide`` and ``FlowGuide``.
     """
 
+    may_follow_sites = False
+
     def __init__(
         self,
         model: Model,

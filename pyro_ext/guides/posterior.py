@@ -13,6 +13,7 @@ from pyro.distributions import TorchDistribution, constraints
 from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor, nn
 
+from .. import ranks
 from ..errors import NoDensityError
 from ..families.explicit import ExplicitFamily
 from ..families.family import Family, ValueAndScore, value_and_score
@@ -178,9 +179,12 @@ class Target:
 
     def __call__(self, x: Tensor) -> Tensor:
         points, log_det = self.posterior.points(x)
-        if self.program is None:
-            return self.joint(points) + log_det
-        return self.joint.on(self.program, points) + log_det
+        joint = self.joint
+        if self.program is not None:
+            return joint.on(self.program, points) + log_det
+        if joint.is_random or joint.is_swept:
+            return joint(points) + log_det
+        return ranks.log_density_by_rows(joint, points, joint.layout.leaves) + log_det
 
     def batches(self) -> Iterator[Batch | None]:
         """One for each step. Their size suits the latents, and so is the same for any data."""

@@ -30,7 +30,8 @@ class WrittenGuide:
         self.joint, self.guide = joint, guide
         self.like = torch.zeros_like(joint.layout.flatten(lambda latent: latent.initial))
         # A plain run comes first, in which a lazy guide builds itself for the true minibatches.
-        poutine.block(guide)(*joint.program.args, **joint.program.kwargs)
+        with joint.program.on_its_device():
+            poutine.block(guide)(*joint.program.args, **joint.program.kwargs)
         first = FirstRun(joint.layout, self.like)
         self._program().run(first, validate=True)
         self.parameters = first.found

@@ -56,8 +56,13 @@ def bind(recording: Recording) -> None:
                 node.target = FUNCTIONS[node.target]
             elif node.target.namespace == "aten" and name in METHODS and _is_node(node.args[0]):
                 node.op, node.target = "call_method", name
-                form = node.args[0].meta["form"]
-                if name in ARITHMETIC and not _is_node(node.args[1]) and form.dtype in FULL_WIDTH:
+                form = node.args[0].meta.get("form")
+                if (
+                    name in ARITHMETIC
+                    and not _is_node(node.args[1])
+                    and form
+                    and form.dtype in FULL_WIDTH
+                ):
                     node.update_arg(1, as_tensor(node.args[1], form))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from .. import ranks
 from ..errors import UnsupportedModelError, first_line
 from .discrete import plan_summation
 from .elimination import draw_index
@@ -327,6 +328,9 @@ class LogJoint:
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor, shapes: list[Tensor]
     ) -> list[Tensor]:
         """Apply a function in chunks. Rows that break linear algebra give NaNs like ``shapes``."""
+        if ranks.size() > 1 and not self.is_swept:  # A sweep shares out its batches instead.
+            with ranks.together(not self.is_random):
+                return ranks.by_rows(lambda own: self.guarded(function, own, shapes), rows)
         size, replays = self.chunk_size, None
         if not (self.loop_reason or self.is_random or self.is_swept):
             cached = (

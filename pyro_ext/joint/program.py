@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import pyro
@@ -95,6 +96,7 @@ class Program:
         try:
             with (
                 pyro.validation_enabled(validate),
+                self.on_its_device(),
                 visitor.whole_plates(),
                 poutine.block(),
                 visitor.outer_handler(),
@@ -161,7 +163,17 @@ class Program:
     def like(self) -> Tensor:
         """A tensor with the dtype and device of the data."""
         data = (x for x in self.leaves()[0] if torch.is_tensor(x) and x.is_floating_point())
-        return next(data, torch.zeros(()))
+        return next(data, torch.zeros(())).new_zeros((), device=self.device)
+
+    @cached_property
+    def device(self) -> torch.device:
+        """That of the data, if any are on an accelerator."""
+        away = (x.device for x in self.leaves()[0] if torch.is_tensor(x) and not x.is_cpu)
+        return next(away, torch.get_default_device())
+
+    def on_its_device(self) -> Any:
+        """Within this, numbers in the model, as in ``Normal(0.0, 1.0)``, land beside its data."""
+        return nullcontext() if self.device.type == "cpu" else self.device
 
     def with_leaves(self, leaves: Iterable[Any]) -> Program:
         args, kwargs = tree_unflatten(leaves, self.leaves()[1])

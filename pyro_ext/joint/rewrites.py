@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -84,6 +85,25 @@ def simplify(recording: Recording) -> None:
         del stored[name]
 
 
+def never_raise(graph: Graph) -> None:
+    """Make a failed factorisation give NaN. To raise, the host would have to wait for a GPU."""
+    for check in graph.find_nodes(op="call_function", target=aten._linalg_check_errors.default):
+        info: Any = check.args[0]
+        result = next(part for part in info.args[0].users if part.args[1] == 0)
+        form, users = result.meta["form"], [user for user in result.users if user > check]
+        shape = [*info.meta["form"].shape, *[1] * (len(form.shape) - len(info.meta["form"].shape))]
+        with graph.inserting_before(check):
+            failed = graph.call_function(aten.view.default, (info, shape))
+            failed = graph.call_function(aten.ne.Scalar, (failed, 0))
+            spoiled = graph.call_function(aten.masked_fill.Scalar, (result, failed, math.nan))
+            # In the factor's own layout, on which later views rely.
+            kept = graph.call_function(aten.copy.default, (result, spoiled))
+        kept.meta["form"] = form
+        for user in users:
+            user.replace_input_with(result, kept)
+        graph.erase_node(check)
+
+
 def _unchanged_source(node: Node) -> Node | None:
     """An earlier node with the same value, found through operators that only rename it."""
     source = node.args[0] if node.args else None
@@ -155,7 +175,8 @@ def _has_effect(node: Node) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return False
     schema = target._schema
-    return schema.is_mutable or not schema.returns or is_random(target)
+    is_exchange = target.namespace == "_c10d_functional"
+    return schema.is_mutable or not schema.returns or is_random(target) or is_exchange
 
 
 def _written_nodes(graph: Graph) -> set[Node]:

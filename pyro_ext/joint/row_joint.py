@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .. import ranks
 from ..families.base import standard_log_prob
 from ..families.family import value_and_score
 from .batches import Batch, Rows, Table
@@ -110,12 +111,29 @@ class RowJoint(LogJoint):
         sources = sources if torch.is_grad_enabled() else []
         value, parts = points.new_zeros(len(points), dtype=torch.float64), 0
         slopes = [torch.zeros_like(x, dtype=torch.float64) for x in sources]
-        for batch in self.sweep(len(points) * self._nodes):
-            part, parts = self._estimate(batch, points, nudges), parts + 1
+        size, own, failures = (
+            1 if self.is_random else ranks.size(),
+            ranks.own(),
+            value.new_zeros(()),
+        )
+        for parts, batch in enumerate(self.sweep(len(points) * self._nodes), 1):
+            if (parts - own) % size:
+                continue
+            try:
+                part = self._estimate(batch, points, nudges)
+            except torch.linalg.LinAlgError:
+                if size == 1:
+                    raise
+                failures += 1
+                break
             value += part.detach()
             if sources and part.requires_grad:  # Now, so that only one batch's graph is kept.
                 found = torch.autograd.grad(part.sum(), sources, materialize_grads=True)
                 torch._foreach_add_(slopes, found)
+        if size > 1:
+            failures, value, *slopes = ranks.totals([failures, value, *slopes])
+            if failures:
+                raise torch.linalg.LinAlgError("The model's linear algebra failed on some rank.")
         for source, slope in zip(sources, slopes, strict=True):
             change = slope * (source - source.detach())
             # A parameter's gradient is right for callers that weight the points equally.

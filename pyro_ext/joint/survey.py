@@ -11,7 +11,7 @@ from torch import Tensor
 from ..flows.density import FlowDistribution
 from ..tensors import broadcast_shapes
 from .densities import Message
-from .program import Finished, Program, Visitor, forked
+from .program import Finished, Parameter, Program, Visitor, forked
 from .supports import bijection_onto, elementary_support, innermost
 
 Kind = Literal["continuous", "discrete", "observed", "deterministic"]
@@ -54,6 +54,7 @@ class Survey(Visitor):
     ) -> None:
         super().__init__({})
         self.until, self.until_latent, self.has_latent = until, until_latent, False
+        self.found: dict[str, Parameter] = {}
         self.plates: dict[str, Plate] = {}
         self.sites: dict[str, Site] = {}
         with torch.no_grad(), forked():
@@ -102,6 +103,9 @@ class Survey(Visitor):
 
     def deterministic(self, site: Message) -> None:
         self._note(site, "deterministic", site["value"])
+
+    def _pyro_post_param(self, site: Message) -> None:
+        Parameter.at(site).file_in(self.found, site["name"])
 
     def _note(self, site: Message, kind: Kind, value: Tensor) -> Tensor:
         fn, frames, scale = site["fn"], site["cond_indep_stack"], site["scale"]

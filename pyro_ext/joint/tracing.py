@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from .. import ranks
 from ..errors import first_line
 from ..tensors import is_recording
 from .bindings import bind
 from .program import forked, seeded
-from .recording import Form, TensorFunction, record
-from .rewrites import simplify
+from .recording import Form, Recording, TensorFunction, record
+from .rewrites import never_raise, simplify
 
 # Below this many elements a thread, starting the threads costs more than they save.
 SMALLEST_PARALLEL_LOOP = 2**15
@@ -36,13 +37,21 @@ class Traced:
     An input may also be reached through a closure, as a model reaches its parameters.
     """
 
+    uses_the_host = True
+    """Whether any operator runs on the CPU."""
+
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor]) -> None:
         with _no_collection():
             recording = record(function, inputs)
             self.sources = list(recording.constants.values())
             """The tensors that it takes to be constant."""
-            simplify(recording)
-            self.size = len(recording.graph.nodes)
+            self.size = _tidied(recording, inputs)
+            forms = (
+                node.meta.get("form")
+                for node in recording.graph.nodes
+                if node.op == "call_function"
+            )
+            self.uses_the_host = any(form and form.device.type == "cpu" for form in forms)
             bind(recording)
             code, constants = recording.graph.python_code("self"), recording.constants
         exec(code.src, code.globals)  # As a GraphModule does, less its slow attributes.
@@ -98,13 +107,17 @@ def compile_graph(function: TensorFunction, inputs: Sequence[Tensor]) -> TensorF
     from torch._inductor import compile as inductor  # Slow to import, and seldom needed.
 
     recording = record(function, inputs)
-    simplify(recording)
+    _tidied(recording, inputs)
     constants = {name: tensor.detach() for name, tensor in recording.constants.items()}
     module = GraphModule(constants, recording.graph)
     options = {
         "cpp_wrapper": inputs[0].device.type == "cpu",
         "cpp.min_chunk_size": SMALLEST_PARALLEL_LOOP,
+        "cpp.use_decompose_tanh": True,
         "fallback_random": True,
+        # The caller passes only inputs that are laid out like the examples.
+        "size_asserts": False,
+        "alignment_asserts": False,
     }
     # Its warnings concern torch's own deprecated parts and fallbacks, on which users cannot act.
     level = logging.root.manager.disable
@@ -114,6 +127,14 @@ def compile_graph(function: TensorFunction, inputs: Sequence[Tensor]) -> TensorF
             return inductor(module, [tensor.detach() for tensor in inputs], options)
     finally:
         logging.disable(level)
+
+
+def _tidied(recording: Recording, inputs: Sequence[Tensor]) -> int:
+    """Returns the number of nodes that are left."""
+    if ranks.size() > 1 or not all(tensor.is_cpu for tensor in inputs):
+        never_raise(recording.graph)
+    simplify(recording)
+    return len(recording.graph.nodes)
 
 
 @contextmanager

@@ -34,6 +34,8 @@ FEWEST_PARTICLES, LOOPED_PARTICLES = 16, 8
 # Past this many numbers in a step's draws, more particles are no longer nearly free.
 CHEAP_DRAW_ELEMENTS = 4096
 CHEAP_ROW_ELEMENTS, MOST_ROW_PARTICLES = 2**15, 4
+# A small step leaves most of a GPU idle, so it takes this many times the particles.
+ACCELERATOR_PARTICLES = 8
 
 
 class Loss(ELBO, nn.Module):
@@ -104,13 +106,15 @@ class Loss(ELBO, nn.Module):
         if self.bound and self.bound[0].family.is_convolutional:
             return FEWEST_PARTICLES  # Each is dear, and its many pixels average out the noise.
         cheap = max(self.usual_particles, CHEAP_DRAW_ELEMENTS // joint.layout.dim)
-        wanted = min(self.usual_particles * effort, cheap, joint.chunk_size // 4)
+        wanted = min(
+            min(self.usual_particles * effort, cheap) * _plenty(joint), joint.chunk_size // 4
+        )
         return max(wanted, min(FEWEST_PARTICLES, 4 * joint.chunk_size))
 
     def particles_for_rows(self, joint: RowJoint) -> int:
         """For each row under an encoder. A batch's rows already average out the noise."""
         elements = joint.row_layout.row_elements * joint.rows.batch_size
-        affordable = 1 if joint.loop_reason else CHEAP_ROW_ELEMENTS // elements
+        affordable = 1 if joint.loop_reason else CHEAP_ROW_ELEMENTS * _plenty(joint) // elements
         return self.chosen_particles or min(MOST_ROW_PARTICLES, max(1, affordable))
 
     def bind(self, posterior: Posterior) -> None:
@@ -241,7 +245,7 @@ class Loss(ELBO, nn.Module):
         settings += program.versions() if batch and batch.positions is not None else []
         settings += [x for x in arguments if not torch.is_tensor(x)]
         surroundings = Surroundings(*settings, program.model, *posterior.code_of_the_user())
-        results = self.replay(step, [*leaves, *state, *data], surroundings, self.parameters())
+        results = self.replay(step, [*leaves, *state, *data], surroundings)
         if results is None:
             return None
         for leaf, slope in zip(leaves, results[1:], strict=False):
@@ -288,6 +292,10 @@ class Loss(ELBO, nn.Module):
             return super()._load_from_state_dict(state, prefix, *rest)
         # The objective is built on the first call, so its state waits until then.
         self.loaded = state_under(state, prefix)
+
+
+def _plenty(joint: LogJoint) -> int:
+    return 1 if joint.program.device.type == "cpu" else ACCELERATOR_PARTICLES
 
 
 def is_whole(guide: Any, program: Program) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,9 +29,8 @@ class StepReplay:
         step: TensorFunction,
         inputs: Sequence[Tensor],
         surroundings: Surroundings,
-        frozen: Iterable[Tensor],
     ) -> Sequence[Tensor] | None:
-        """The step's results, or None if it is to run eagerly. ``frozen`` need no gradient."""
+        """The step's results, or None if it is to run eagerly."""
         repeated = self.repeated
         if surroundings != self.surroundings or self._versions() != self.versions:
             # Each wasted trace doubles the wait for the next.
@@ -44,8 +43,8 @@ class StepReplay:
         known = len(self.repeated.traces)
         traced = self.repeated.ready(step, inputs)
         if len(self.repeated.traces) != known:
-            self.versions, exempt = self._versions(), set(map(id, frozen))
-            if any(x.requires_grad and id(x) not in exempt for x in self._sources()):
+            self.versions = self._versions()
+            if any(source.requires_grad for source in self._sources()):
                 self.repeated.give_up("it reads a tensor that needs a gradient and is no parameter")
                 return None
         return None if traced is None else traced(*inputs)

@@ -49,7 +49,7 @@ class StockLoss(Loss):
     def judge(self, target: Target, untrained: bool = False) -> Assessment:
         """Rounds are ranked by Pyro's loss, and the draws say whether the posterior is good."""
         posterior, program = target.posterior, target.joint.program
-        with torch.no_grad():
+        with torch.no_grad(), program.on_its_device():
             losses = torch.tensor(
                 [
                     float(
@@ -81,7 +81,10 @@ class _PyroGradient(Objective):
         program, leaves = posterior.joint.program, posterior.leaves()
         for leaf in leaves:
             leaf.grad = None
-        value = float(elbo.loss_and_grads(program.model, guide, *program.args, **program.kwargs))
+        with program.on_its_device():
+            value = float(
+                elbo.loss_and_grads(program.model, guide, *program.args, **program.kwargs)
+            )
         surrogate = torch.stack(
             [(x * (0 if x.grad is None else x.grad)).sum() for x in leaves]
         ).sum()

@@ -15,7 +15,7 @@ from pyro.infer import ELBO
 from torch import Tensor, nn
 
 from .. import uncertainty
-from ..checks import require_count
+from ..checks import require_count, require_number
 from ..errors import first_line
 from ..fitting.fit import fit
 from ..fitting.networks import minimise, rows_of
@@ -36,7 +36,7 @@ from .modules import (
     writes_last,
 )
 from .scaling import Resizable, Scaling
-from .training import register, require_number
+from .training import register
 from .weights import (
     NOISE,
     DropoutWeights,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Independent
 
-from ..checks import require_count
+from ..checks import require_count, require_number
 from ..fitting.networks import BATCH_SIZE
 from ..fitting.step import Compile
 from ..guides.state import in_mode
@@ -17,7 +17,7 @@ from ..objectives.base import Estimate
 from ..objectives.critic import Critic, Network, classification_loss
 from .free_energy import estimate_free_energy
 from .rows import is_dirac, require_rows, require_shape
-from .training import require_number, train
+from .training import train
 from .transcoder import VariationalTranscoder
 
 # The share of the usual step size. A quicker chain learns to fool a classifier that lags behind it.

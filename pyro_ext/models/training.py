@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import pyro
@@ -19,12 +17,6 @@ from ..fitting.networks import BATCH_SIZE, minimise, rows_of
 from ..guides.state import in_mode
 from ..joint.program import Program, seeded
 from ..objectives.base import Estimate
-
-
-def require_number(name: str, value: Any, most: float = math.inf) -> None:
-    if not (isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most):
-        limits = "of at least 0" if most == math.inf else f"from 0 to {most}"
-        raise ValueError(f"{name} must be a finite number {limits}, not {value!r}.")
 
 
 def register(name: str, module: nn.Module) -> None:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent
 
-from ..checks import require_count
+from ..checks import require_count, require_number
 from ..fitting.networks import BATCH_SIZE
 from ..fitting.step import Compile
 from ..guides.state import in_mode
 from ..objectives.base import Estimate
 from .free_energy import FreeEnergy, estimate_free_energy
 from .rows import is_dirac, over_rows, prior_for, require_rows, require_shape, typical_value
-from .training import register, require_number, train
+from .training import register, train
 
 STORE_NAME = "transcoder"
 

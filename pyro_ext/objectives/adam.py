@@ -31,6 +31,13 @@ class Descent(NamedTuple):
     """Whether the step counts."""
 
 
+def limit_surprise(norm: Tensor, loss: Tensor, usual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether a step counts, the norm that its gradient is cut to, and the next usual norm."""
+    usual = torch.where(usual > 0, usual, norm)
+    limited = torch.minimum(norm, LARGEST_SURPRISE * usual)
+    return (norm + loss * 0).isfinite(), limited, usual.lerp(limited, 0.1)
+
+
 def descend(
     leaves: Sequence[Tensor],
     state: AdamState,
@@ -47,15 +54,13 @@ def descend(
     with torch.no_grad():
         gradient = torch.cat([slope.reshape(-1) for slope in slopes]).to(state.mean)
         norm = torch.linalg.vector_norm(gradient)
-        sound = (norm + loss * 0).isfinite()
-        usual = torch.where(state.usual_norm > 0, state.usual_norm, norm)
-        limited = torch.minimum(norm, LARGEST_SURPRISE * usual)
+        sound, limited, usual = limit_surprise(norm, loss, state.usual_norm)
         clipped = gradient * (limited / (norm + 1e-30))
         proposed = AdamState(
             state.mean.lerp(clipped, 1 - momentum),
             state.square.lerp(clipped * clipped, 1 - MEMORY),
             state.steps + 1,
-            usual.lerp(limited, 0.1),
+            usual,
         )
         correction = (1 - MEMORY**proposed.steps).sqrt() / (1 - momentum**proposed.steps)
         direction = proposed.mean * correction / (proposed.square.sqrt() + 1e-8)

@@ -31,6 +31,7 @@ class Critic(nn.Module):
     def __init__(self, inputs: int, outputs: int, hidden_dim: int, device: Any) -> None:
         super().__init__()
         self.net = Conditioner(inputs, outputs, hidden_dim, depth=2).to(device, torch.float32)
+        self.net.requires_grad_(False)
         self.names = [name for name, _ in self.net.named_parameters()]
         start = AdamState.start(sum(map(torch.numel, self.net.parameters())), self.net.output)
         for name, value in start._asdict().items():

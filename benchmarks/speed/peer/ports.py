@@ -206,7 +206,7 @@ PORTS = {
 
 
 def arrays(args):
-    return [arg.numpy() if torch.is_tensor(arg) else arg for arg in args]
+    return [arg.cpu().numpy() if torch.is_tensor(arg) else arg for arg in args]
 
 
 def port(name, args):

@@ -1,0 +1,162 @@
+"""A loss traces its step within SVI. That must never show in the results."""
+
+import copy
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from helpers import hierarchy
+from pyro.infer import SVI
+from torch import nn
+from torch.testing import assert_close
+
+import pyro_ext
+from pyro_ext.losses import replay
+
+pytestmark = pytest.mark.usefixtures("float64")
+SETTINGS = {"scale": 1.0}
+
+
+def both_ways(scenario, kind=pyro_ext.PathGradientELBO, guide=None):
+    """``scenario`` gives a model, and what makes the arguments of each step."""
+    runs = []
+    for traces in (False, True):
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        (model, arguments), loss = scenario(), kind(8)
+        loss.traces = traces
+        svi = SVI(model, (guide or kind.default_guide)(model), pyro.optim.SGD({"lr": 1e-5}), loss)
+        runs.append([svi.step(*arguments(step)) for step in range(40)])
+    assert_close(*runs, rtol=1e-6, atol=1e-6)
+    return loss
+
+
+def observing(scale):
+    def model(y):
+        z = pyro.sample("z", dist.Gamma(2.0, pyro.param("rate", torch.tensor(1.0))))
+        pyro.sample("y", dist.Normal(z, scale()), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pyro_ext.PathGradientELBO,
+        pyro_ext.DensityRatioELBO,
+        pyro_ext.DenoisingELBO,
+        pyro_ext.SemiImplicitELBO,
+        pyro_ext.UnbiasedImplicitELBO,
+        pyro_ext.VariationalContrastiveDivergence,
+    ],
+)
+def test_each_loss(kind):
+    loss = both_ways(lambda: (hierarchy, lambda step: ()), kind)
+    assert loss.execution == "traced"
+    assert copy.deepcopy(loss.replay).describe().startswith("eager")
+
+
+def new_arguments():
+    return observing(lambda: 1.0), lambda step: (torch.tensor(1 + step / 10),)
+
+
+def changing(change, scale):
+    y = torch.tensor(1.0)
+
+    def arguments(step):
+        if step == 15:
+            change(y)
+        return (y,)
+
+    return observing(scale), arguments
+
+
+def data_in_place():
+    return changing(lambda y: y.add_(0.5), lambda: 1.0)
+
+
+def a_global():
+    SETTINGS["scale"] = 1.0
+    return changing(lambda _: SETTINGS.update(scale=2.0), lambda: SETTINGS["scale"])
+
+
+def a_captured_tensor():
+    scale = torch.tensor(1.0)
+    return changing(lambda _: scale.mul_(2), lambda: scale.exp())
+
+
+def a_mode():
+    module = nn.Dropout()
+    return changing(lambda _: module.eval(), lambda: 1.0 + module.training)
+
+
+def a_number():
+    def model(scale):
+        pyro.sample("z", dist.Gumbel(0.0, scale))
+
+    return model, lambda step: (1.0 if step < 15 else 1.1,)
+
+
+def subsampling():
+    y = torch.randn(30_000)
+
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y), subsample_size=50) as rows:
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
+
+    return model, lambda step: (y,)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [new_arguments, data_in_place, a_global, a_captured_tensor, a_mode, a_number, subsampling],
+)
+def test_a_change_between_steps_is_seen_at_once(scenario):
+    assert both_ways(scenario).execution == "traced"
+
+
+def test_an_encoder():
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=x)
+
+    def guide(model):
+        return pyro_ext.AutoAmortized(model, "gaussian", hidden_dim=4)
+
+    loss = both_ways(lambda: (model, lambda step: (torch.randn(10),)), guide=guide)
+    assert loss.execution == "traced"
+
+
+def test_a_model_with_side_effects_runs_on_every_step():
+    def scenario():
+        calls = []
+        return observing(lambda: calls.append(None) or 1.0), lambda step: (torch.tensor(1.0),)
+
+    assert both_ways(scenario).execution.startswith("eager")
+
+
+def test_a_tensor_that_others_train_gets_its_gradient():
+    scales = []
+
+    def scenario():
+        scales.append(scale := torch.tensor(1.0, requires_grad=True))
+        return observing(lambda: scale), lambda step: (torch.tensor(1.0),)
+
+    assert "needs a gradient" in both_ways(scenario).execution
+    assert_close(scales[0].grad, scales[1].grad)
+
+
+def test_a_hidden_change_is_found_by_the_next_check(monkeypatch):
+    monkeypatch.setattr(replay, "STEPS_BETWEEN_CHECKS", 5)
+
+    class Hidden:
+        scale = 1.0
+
+    model, loss, y = observing(lambda: Hidden.scale), pyro_ext.PathGradientELBO(), torch.tensor(1.0)
+    svi = SVI(model, pyro_ext.AutoFlow(model), pyro.optim.SGD({"lr": 1e-3}), loss)
+    for step in range(20):
+        Hidden.scale = 1.0 if step < 15 else 2.0
+        svi.step(y)
+    assert "results differ" in loss.execution
