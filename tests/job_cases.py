@@ -81,7 +81,7 @@ def networks():
     guide = pyro_ext.AutoAmortized(autoencoder, "gaussian", hidden_dim=8)
     losses = fit(autoencoder, x, guide=guide, num_steps=60, seed=None).losses
     fit(density, x[:, :2], num_steps=60, seed=None)
-    return losses, [*decoder.parameters(), *guide.parameters(), *flow.state_dict().values()]
+    return losses, [module.state_dict() for module in (decoder, guide, flow)]
 
 
 def other_data():

@@ -139,10 +139,26 @@ def test_fit_stops_by_itself_at_the_true_density(fed):
     model = likelihood_of(flow)
     result = fit(model, batches=DataLoader(x, 128, shuffle=True)) if fed else fit(model, x)
     assert result.converged
-    assert "held-out" in repr(result)
+    assert "gain no more" in repr(result)
     assert abs((truth.log_prob(fresh) - flow().log_prob(fresh)).mean()) < 0.03
     with pytest.raises(TypeError, match="no posterior"):
         result.sample(3)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        lambda flow: flow().rsample(),
+        lambda flow: flow().log_prob(torch.randn(2, 2)),
+        lambda flow: flow().log_prob(torch.randn(20, 2)),
+        lambda flow: flow.eval(),
+    ],
+)
+def test_fit_initialises_a_flow_that_was_only_tried_out(earlier):
+    flow, x = small(flows.Glow, 2), 1000 + 50 * torch.randn(300, 2)
+    earlier(flow)
+    fit(likelihood_of(flow), batches=x.split(4), num_steps=5)
+    assert flow().log_prob(x).mean() > -11  # The truth has -10.66.
 
 
 def test_fit_does_not_memorise_a_few_rows():
@@ -167,7 +183,7 @@ def test_a_flow_is_a_fixed_prior(kind):
     weights = dist.Normal(prior[:, 0], 1.0).log_prob(y).softmax(0)
     mean = weights @ prior
     assert_moments(draws.flatten(1), mean, (weights @ (prior - mean) ** 2).sqrt())
-    assert_close(flow.state_dict(), before, atol=0.02, rtol=0)  # The last batch's statistics.
+    assert_close(flow.state_dict(), before, atol=0, rtol=0)
 
 
 def test_a_flow_is_a_likelihood():

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -81,6 +82,16 @@ def a_global():
     return changing(lambda _: SETTINGS.update(scale=2.0), lambda: SETTINGS["scale"])
 
 
+class Helper:
+    def scale(self):
+        return SETTINGS["scale"]
+
+
+def a_global_in_a_method():
+    SETTINGS["scale"], helper = 1.0, Helper()
+    return changing(lambda _: SETTINGS.update(scale=2.0), lambda: helper.scale())
+
+
 def a_captured_tensor():
     scale = torch.tensor(1.0)
     return changing(lambda _: scale.mul_(2), lambda: scale.exp())
@@ -111,10 +122,28 @@ def subsampling():
 
 @pytest.mark.parametrize(
     "scenario",
-    [new_arguments, data_in_place, a_global, a_captured_tensor, a_mode, a_number, subsampling],
+    [
+        new_arguments,
+        data_in_place,
+        a_global,
+        a_global_in_a_method,
+        a_captured_tensor,
+        a_mode,
+        a_number,
+        subsampling,
+    ],
 )
 def test_a_change_between_steps_is_seen_at_once(scenario):
     assert both_ways(scenario).execution == "traced"
+
+
+@pytest.mark.parametrize("count", [lambda y: len(y[y > 0]), lambda y: float(y.numpy().sum())])
+def test_what_python_learns_from_the_data_keeps_a_step_eager(count):
+    def model(y):
+        pyro.sample("z", dist.Gumbel(0.0, 1.0 + count(y)))
+
+    loss = both_ways(lambda: (model, lambda step: (torch.tensor([1.0, step < 20]),)))
+    assert loss.execution.startswith("eager: tracing failed")
 
 
 def test_an_encoder():
@@ -151,12 +180,10 @@ def test_a_tensor_that_others_train_gets_its_gradient():
 def test_a_hidden_change_is_found_by_the_next_check(monkeypatch):
     monkeypatch.setattr(replay, "STEPS_BETWEEN_CHECKS", 5)
 
-    class Hidden:
-        scale = 1.0
-
-    model, loss, y = observing(lambda: Hidden.scale), pyro_ext.PathGradientELBO(), torch.tensor(1.0)
+    scale, loss, y = np.ones(1), pyro_ext.PathGradientELBO(), torch.tensor(1.0)
+    model = observing(lambda: float(scale[0]))
     svi = SVI(model, pyro_ext.AutoFlow(model), pyro.optim.SGD({"lr": 1e-3}), loss)
     for step in range(20):
-        Hidden.scale = 1.0 if step < 15 else 2.0
+        scale[0] = 1.0 if step < 15 else 2.0
         svi.step(y)
     assert "results differ" in loss.execution

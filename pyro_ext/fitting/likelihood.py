@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .. import ranks
@@ -18,6 +18,7 @@ from ..errors import UnsupportedModelError
 from ..flows import Flow
 from ..flows.density import FlowDistribution
 from ..guides.base import FramedGuide
+from ..guides.state import in_mode
 from ..joint.batches import Batch, Feed, Rows, Table
 from ..joint.cuts import rows_fed, tables_of
 from ..joint.densities import Message, site_log_density
@@ -38,7 +39,7 @@ ROUNDS = (100, 200, 400, 800, 1600, 3200, 6400)
 HELD_OUT_SHARE, MOST_HELD_OUT, FEWEST_ROWS = 0.1, 2000, 20
 # In nats for each observed number.
 SETTLED_GAIN = 0.01
-CHECKED_ROWS = 2048
+CHECKED_ROWS, INITIALISING_ROWS = 2048, 256
 FORMAT = "pyro_ext.Likelihood"
 
 
@@ -102,10 +103,15 @@ class _Training:
         require_alike(self.fingerprint)
         with seeded(0):  # So that a fit which is taken up again holds out the same rows.
             stream, self.held_out = _hold_out(rows) if holds_out else (rows.stream, [])
-        self.estimate(next(stream()))  # This initialises a new flow, which a trace must not repeat.
+        self.flows = nn.ModuleList(flows)
+        with in_mode(self.flows, training=True):
+            for flow in flows:
+                flow.forget_if_untrained()
+            self.estimate(rows.some(INITIALISING_ROWS))
         self.step = NetworkStep(self.estimate, leaves, (), rates_for(leaves, *flows), stream)
         self.tensors = [*leaves, *(x for flow in flows for x in flow.buffers())]
         self.losses: list[float] = []
+        self.is_settled = False
         if saved.path is not None and saved.exists():
             self._load(saved.path)
 
@@ -117,10 +123,15 @@ class _Training:
         def pause() -> None:
             self.saved.offer(self.save)
 
-        self.step.descend(steps, self.compile, self.bar, self.losses, 1.0, pause, slice(done, None))
+        schedule = steps, self.compile, self.bar, self.losses, 1.0, pause, slice(done, None)
+        with in_mode(self.flows, training=True):
+            self.step.descend(*schedule)
+            self.flows.eval()  # This drops the statistics of the last batch.
         ranks.copy_from_first(self.tensors)  # Each rank's running statistics have seen other rows.
 
     def until_settled(self) -> str | None:
+        if self.is_settled:
+            return None
         best, kept = self._held_out_loss(), [tensor.detach().clone() for tensor in self.tensors]
         for steps, end in zip(ROUNDS, itertools.accumulate(ROUNDS), strict=True):
             if end <= len(self.losses) and steps < ROUNDS[-1]:
@@ -129,13 +140,15 @@ class _Training:
             outcome = self._held_out_loss()
             assign(*((kept, self.tensors) if outcome < best else (self.tensors, kept)))
             if not best - outcome > SETTLED_GAIN and steps > ROUNDS[0]:
-                return None if math.isfinite(best) else "the held-out rows have no finite density"
+                self.is_settled = math.isfinite(outcome)
+                return None if self.is_settled else "the held-out rows have no finite density"
             best = min(best, outcome)
         return "the limit on steps was reached"
 
     def save(self, path: Path) -> None:
         contents = {"format": FORMAT, "version": 1, "data": self.fingerprint, "losses": self.losses}
-        archive.replace_file(path, contents | {"tensors": [x.detach().cpu() for x in self.tensors]})
+        tensors = [tensor.detach().cpu() for tensor in self.tensors]
+        archive.replace_file(path, contents | {"tensors": tensors, "settled": self.is_settled})
 
     def _load(self, path: Path) -> None:
         contents = archive.read(path, FORMAT)
@@ -143,7 +156,7 @@ class _Training:
         if contents["data"] != self.fingerprint or shapes[0] != shapes[1]:
             raise ValueError(f"checkpoint {path} is that of another model or other data.")
         assign(self.tensors, contents["tensors"])
-        self.losses = contents["losses"]
+        self.losses, self.is_settled = contents["losses"], contents["settled"]
 
     @torch.no_grad()
     def _held_out_loss(self) -> float:
@@ -212,7 +225,9 @@ class LikelihoodResult(FitResult):
     @property
     def stop_reason(self) -> str:
         if self.converged:
-            return f"converged after {len(self._losses)} steps (held-out rows gain no more)"
+            return (
+                f"converged after {len(self._losses)} steps (the rows that judge it gain no more)"
+            )
         return f"not converged: {self._fault}"
 
     @property

@@ -135,8 +135,9 @@ class Training:
         if best.is_good and not is_rough:
             return False
         step = Step(self.target, objective, self.step.particles, self.paces)
+        culprit = self.culprit
         self._descend(step, steps, TAIL_PACE * self.rate)
-        outcome = self._assess()
+        outcome, self.culprit = self._assess(), culprit
         is_kept = outcome.is_close and (is_rough or outcome.moment_error < best.moment_error)
         if is_kept:
             self.best = outcome

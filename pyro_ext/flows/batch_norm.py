@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class BatchNorm(ActNorm):
     """``ActNorm`` behind running statistics, by which alone it normalises, even in training.
 
     So no density depends on its batch. A batch joins the statistics only once an optimiser has
-    stepped on it, and a flow that is merely used stays as it is without ``eval()``.
+    stepped on it, so using a flow does not move them, even without ``eval()``.
     """
 
     running: Tensor
@@ -40,6 +40,10 @@ class BatchNorm(ActNorm):
     def initialise(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         self.running.copy_(moments(y, self.running))
         return self.inverse(y)
+
+    def train(self, mode: bool = True) -> Self:
+        self.pending = None
+        return super().train(mode)
 
     def _track(self, y: Tensor) -> None:
         if is_recording():

@@ -12,7 +12,8 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 
 from ..checks import require_count
-from ..tensors import broadcast_shapes, is_plain
+from ..tensors import broadcast_shapes, is_plain, is_recording
+from .elementwise import FEWEST_ROWS, ActNorm
 from .layer import Chain, Layer
 from .pixels import Logit, Pixels, dequantize
 
@@ -48,6 +49,7 @@ class Flow(nn.Module):
         self.shape, self.levels, self.context_dim = event_shape(shape), levels, context_dim
         self.layers = Chain([*layers, *([Logit()] if levels else [])])
         self.is_initialised = False
+        self.versions: list[int] | None = None
 
     def forward(self, context: Tensor | None = None, temperature: float = 1.0) -> FlowDistribution:
         """``temperature`` scales the noise. The leading dimensions of ``context`` are a batch."""
@@ -68,7 +70,6 @@ class Flow(nn.Module):
             raise ValueError(
                 f"noise must end in a dimension of {self.shape.numel()}, not {tuple(noise.shape)}."
             )
-        self.is_initialised |= self._is_learning()
         return self.layers(*self._rows(noise, context))[0].unflatten(-1, self.shape)
 
     @torch.no_grad()
@@ -90,10 +91,9 @@ class Flow(nn.Module):
         flat, context = self._rows(self._flat(x), context)
         batch, size = flat.shape[:-1], flat.shape[-1]
         parts = [part.reshape(-1, part.shape[-1]) for part in (flat, context) if part is not None]
-        if not self.is_initialised and self._is_learning():
-            if is_plain() and not flat.requires_grad:
-                self._initialise(x, *(part[:BATCH_FOR_STATISTICS] for part in parts))
-            self.is_initialised = True
+        is_learning = self.training and torch.is_grad_enabled() and not flat.requires_grad
+        if is_learning and not self.is_initialised and is_plain() and not is_recording():
+            self._initialise(x, *(part[:BATCH_FOR_STATISTICS] for part in parts))
 
         def density(*chunk: Tensor) -> Tensor:
             noise, log_det = self.layers.inverse(*chunk)
@@ -113,10 +113,22 @@ class Flow(nn.Module):
             )
         if not rows[0].isfinite().all():
             raise ValueError("The data of a flow must be finite.")
-        self.layers.initialise(*rows)
+        if any(weights.any() for weights in self._norms()):  # It was trained on other terms.
+            self.is_initialised = True
+        elif len(rows[0]) >= FEWEST_ROWS:
+            self.layers.initialise(*rows)
+            self.is_initialised, self.versions = True, [x._version for x in self._norms()]
 
-    def _is_learning(self) -> bool:
-        return self.training and torch.is_grad_enabled()
+    @torch.no_grad()
+    def forget_if_untrained(self) -> None:
+        """Let the next batch initialise it, if it has taken no step since another did."""
+        if self.versions == [weights._version for weights in self._norms()]:
+            for weights in self._norms():
+                weights.zero_()
+            self.is_initialised = False
+
+    def _norms(self) -> list[Tensor]:
+        return [layer.shape for layer in self.modules() if isinstance(layer, ActNorm)]
 
     def _flat(self, x: Tensor) -> Tensor:
         if x.shape[-len(self.shape) :] != self.shape:

@@ -47,7 +47,7 @@ def bind(recording: Recording) -> None:
         return numbers[key]
 
     for node in list(graph.nodes):
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
             continue
         with graph.inserting_before(node):
             _plainer(node, constants)
@@ -80,6 +80,8 @@ def _plainer(node: Any, constants: dict[str, Tensor]) -> None:
         sizes = [min(args[1], form.shape[dim] - at) for at in range(0, form.shape[dim], args[1])]
         if sizes:
             node.target, node.args = aten.split_with_sizes.default, (args[0], sizes, dim)
+    elif not _is_contiguous(node):  # Later views may rely on its strides.
+        return
     elif target is aten.index.Tensor and (along := _one_index(args[1], constants)):
         node.target, node.args = aten.index_select.default, (args[0], *along)
     elif target is aten.index_put.default and args[3:] == (True,):
@@ -96,6 +98,14 @@ def _one_index(indices: Any, constants: dict[str, Tensor]) -> tuple[int, Node] |
     index = constants[last.target]
     is_plain = index.dim() == 1 and index.dtype == torch.int64 and bool((index >= 0).all())
     return (len(others), last) if is_plain else None
+
+
+def _is_contiguous(node: Node) -> bool:
+    form: Form | None = node.meta.get("form")
+    return form is not None and all(
+        stride == form.shape[dim + 1 :].numel() or form.shape[dim] == 1
+        for dim, stride in enumerate(form.strides)
+    )
 
 
 def _fits(target: Form, dim: int, index: Node, values: Form) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -29,17 +31,19 @@ class Captured:
         self.graph = self.capture()
 
     def capture(self) -> torch.cuda.CUDAGraph:
-        with torch.cuda.device(self.inputs[0].device):
+        device, graph = self.inputs[0].device, torch.cuda.CUDAGraph()
+        own, stream = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+        stream.wait_stream(own)
+        with torch.cuda.device(device), torch.cuda.stream(stream):
             # Libraries set up their workspaces on first use, which must not be captured.
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                for _ in range(WARM_UP_CALLS):
-                    self.function(*self.inputs)
-            torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+            for _ in range(WARM_UP_CALLS):
+                self.function(*self.inputs)
+            # A capture that meets a wait for the host spoils the stream, so look for one first.
+            with _refusing_to_wait():
+                self.function(*self.inputs)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self.outputs = self.function(*self.inputs)
+        own.wait_stream(stream)
         return graph
 
     @torch.no_grad()
@@ -58,6 +62,17 @@ class Captured:
         copies = [torch.empty_like(output) for output in self.outputs]
         torch._foreach_copy_(copies, list(self.outputs))
         return copies
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 def can_capture(device: torch.device) -> bool:

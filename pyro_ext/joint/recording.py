@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 
 TensorFunction = Callable[..., Sequence[Tensor]]
 MOST_NODES = 100_000
+READ = "a tensor's value is read into Python, as by .item(), NumPy or a branch"
+EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
 
 
 class Form(NamedTuple):
@@ -47,7 +50,7 @@ def record(function: TensorFunction, inputs: Sequence[Tensor]) -> Recording:
         node = recorder.graph.placeholder(f"input_{position}")
         recorder.follow(tensor, node)
         recorder.varying.add(node)
-    with recorder:
+    with recorder, _Exports(recorder):
         outputs = function(*inputs)
     learned = {x.untyped_storage()._cdata for x in inputs if x.requires_grad}
     if any(x.untyped_storage()._cdata in learned for x in recorder.constants.values()):
@@ -88,11 +91,11 @@ class _Recorder(TorchDispatchMode):
             raise RuntimeError(f"it has more than {MOST_NODES} operators")
         options = {name: self.nodes_for(value) for name, value in kwargs.items()}
         node = self._add("call_function", func, tuple(map(self.nodes_for, args)), options)
-        if node in self.varying or self.has_written_a_constant:
+        if self.may_vary(node):
             if torch.Tag.data_dependent_output in func.tags:
-                raise RuntimeError(
-                    "a tensor's value is read into Python, as by .item() or a branch"
-                )
+                raise RuntimeError(READ)
+            if torch.Tag.dynamic_output_shape in func.tags and self._is_sized_by_values(node):
+                raise RuntimeError("a tensor's size depends on values, as under a mask")
             if func._schema.is_mutable and not self.varying.issuperset(node.all_input_nodes[:1]):
                 self.has_written_a_constant = True
         if isinstance(result, Tensor):
@@ -104,6 +107,15 @@ class _Recorder(TorchDispatchMode):
                         part, self._add("call_function", operator.getitem, (node, position))
                     )
         return result
+
+    def may_vary(self, node: Node) -> bool:
+        return node in self.varying or self.has_written_a_constant
+
+    def _is_sized_by_values(self, node: Any) -> bool:
+        if node.target is not aten.index.Tensor:
+            return True
+        masks = (x for x in node.args[1] if x and x.meta["form"].dtype in (torch.bool, torch.uint8))
+        return any(map(self.may_vary, masks))
 
     def follow(self, tensor: Tensor, node: Node) -> None:
         node.meta.setdefault("form", Form.of(tensor))
@@ -129,3 +141,16 @@ class _Recorder(TorchDispatchMode):
         if is_random(target) or not self.varying.isdisjoint(node.all_input_nodes):
             self.varying.add(node)
         return node
+
+
+class _Exports(TorchFunctionMode):
+    """These read a tensor without any operator."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in EXPORTS and self.recorder.may_vary(self.recorder.nodes_for(args[0])):
+            raise RuntimeError(READ)
+        return func(*args, **kwargs or {})

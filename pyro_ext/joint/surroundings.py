@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 MOST_OBJECTS, MOST_ITEMS = 300, 32
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
-LIBRARIES = ("torch.", "pyro.", "pyro_ext.")
+LIBRARIES = {"torch", "pyro", "pyro_ext", "numpy", *sys.stdlib_module_names} - {"__main__"}
 MODULE_PLUMBING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 
 
@@ -41,8 +42,16 @@ class Surroundings:
 
 
 def _parts(thing: Any) -> Iterable[Any]:
-    if isinstance(thing, Tensor | ModuleType | type):
+    if isinstance(thing, Tensor | ModuleType):
         return ()
+    if isinstance(thing, type):
+        classes = (each for each in thing.__mro__ if _is_the_users(each.__module__))
+        return [
+            value
+            for each in classes
+            for name, value in vars(each).items()
+            if name == "__call__" or not name.startswith("__")
+        ]
     if isinstance(thing, FunctionType):
         return _read_by(thing)
     if isinstance(thing, partial):
@@ -51,10 +60,12 @@ def _parts(thing: Any) -> Iterable[Any]:
         items = thing.values() if isinstance(thing, Mapping) else thing
         return [len(thing), *(item for item, _ in zip(items, range(MOST_ITEMS), strict=False))]
     attributes = getattr(thing, "__dict__", {})
-    if isinstance(thing, nn.Module):
-        own = [value for name, value in attributes.items() if name not in MODULE_PLUMBING]
-        return [*own, type(thing).forward]
-    return attributes.values()
+    plumbing = MODULE_PLUMBING if isinstance(thing, nn.Module) else ()
+    return [*(value for name, value in attributes.items() if name not in plumbing), type(thing)]
+
+
+def _is_the_users(module: str | None) -> bool:
+    return (module or "").partition(".")[0] not in LIBRARIES
 
 
 def _read_by(function: FunctionType) -> Iterator[Any]:
@@ -63,9 +74,13 @@ def _read_by(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
         except ValueError:  # A variable that is not yet set.
             yield None
-    if not (function.__module__ or "").startswith(LIBRARIES):
+    if _is_the_users(function.__module__):
         yield from function.__defaults__ or ()
-        yield from map(function.__globals__.get, _names_in(function.__code__))
+        names = _names_in(function.__code__)
+        for value in map(function.__globals__.get, names):
+            yield value
+            if isinstance(value, ModuleType) and _is_the_users(value.__name__):
+                yield from map(vars(value).get, names)
 
 
 @lru_cache(maxsize=256)

@@ -65,8 +65,8 @@ class Traced:
 class Repeated:
     """Runs ``function`` eagerly ``patience`` times on each layout of inputs, and then traces it.
 
-    A trace is checked on its first use and at each ``check_every``-th. If it fails, all later calls
-    are eager, and ``obstacle`` says why.
+    A trace is checked on the next inputs, and at each ``check_every``-th. If it fails, all
+    later calls are eager, and ``obstacle`` says why.
     """
 
     def __init__(self, patience: int, check_every: int = 2**62) -> None:
@@ -89,7 +89,8 @@ class Repeated:
                 verify(self.traces[key], function, inputs)
             elif key not in self.traces and uses >= 0 and len(self.traces) < MOST_TRACES:
                 with forked():
-                    self.traces[key] = Traced(function, inputs)
+                    (traced := Traced(function, inputs))(*inputs)
+                self.traces[key] = traced
         except torch.linalg.LinAlgError:  # These inputs are at fault, so try again with the next.
             return None
         except Exception as failure:  # Tracing can fail in any way; eager is right.
