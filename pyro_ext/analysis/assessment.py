@@ -25,6 +25,8 @@ MOMENT_TOLERANCE = 0.04
 MOST_EXCUSED_NOISE = 0.025
 TOLERATED_FAILURES = 1e-3
 JUMP_KL = 0.03
+# Past this KL, a few thousand weights can miss a short tail, or be ruled by one draw.
+ROUGH_KL, WILDEST_WEIGHT = 0.2, 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Assessment:
     kl_floor: float = 0.0
     """How much KL is forgiven, as no continuous guide can follow a density that jumps."""
     moment_tolerance: float = MOMENT_TOLERANCE
+    tame_error: float = math.inf
+    """For rough weights, ``moment_error`` with the wildest cut down. It passes no check."""
 
     @staticmethod
     def hopeless(dim: int) -> Assessment:
@@ -144,6 +148,11 @@ def weigh(target: Target, untrained: bool = False) -> Assessment:
         failures=1 - kept / (count - ruled_out),
         kl_floor=JUMP_KL if posterior.has_jumps else 0.0,
     )
+    if assessment.kl > ROUGH_KL:
+        tame = (excess + 1 / kept).clamp(max=WILDEST_WEIGHT / kept)
+        tame = tame / tame.sum() - 1 / kept
+        error = moment_error(torch.cat(values), tame, float(tame.norm()))
+        assessment = replace(assessment, tame_error=error)
     if not assessment.is_good or family.dim > MAX_PROBED_DIM:
         return assessment
     density = family.base if untrained else family

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .. import ranks
-from ..analysis.assessment import TOLERATED_FAILURES, Assessment, reweight_modes
+from ..analysis.assessment import ROUGH_KL, TOLERATED_FAILURES, Assessment, reweight_modes
 from ..families.explicit import ExplicitFamily
 from ..flows.convolution import ConvConditioner
 from ..guides.posterior import Posterior, Target
@@ -25,8 +25,6 @@ COOLING = 0.7
 WARM_UP = 10
 WINDOW = 25
 TAIL_PACE, FEW_DIMENSIONS = 0.2, 3
-# Past this KL, a few thousand weights can miss a tail that the guide cuts short.
-ROUGH_KL, SLIGHT_ERROR = 0.25, 0.1
 # A round is slow if it removes less than the first share of the KL, and idle below the second.
 SLOW, IDLE = 0.6, 0.15
 # The model's own parameters count as learned once a round gains fewer nats than this.
@@ -73,7 +71,7 @@ class Training:
 
     def until_good(self) -> str:
         """Returns what ended training, for the case that the posterior is not good by then."""
-        idle_rounds, progress, errors = 0, 1.0, []
+        idle_rounds, progress, tail_rounds = 0, 1.0, 0
         for steps in ROUNDS[: self.loss.rounds]:
             factor = self.loss.strictness if self.losses and self.best.dim <= FEW_DIMENSIONS else 1
             best = replace(
@@ -84,7 +82,9 @@ class Training:
                 break
             if idle_rounds >= 2 and steps > ROUNDS[2]:
                 return "more training no longer helped"
-            if progress < SLOW and ROUNDS[1] < steps < ROUNDS[-1] and self.grow():
+            # A guide that only its tails have let down gets another round before it is enlarged.
+            is_stalled = progress < SLOW and tail_rounds != 1
+            if is_stalled and ROUNDS[1] < steps < ROUNDS[-1] and self.grow():
                 self.growths += 1
                 self._begin()
             failed_before = self.culprit is not None
@@ -97,9 +97,9 @@ class Training:
             if (steps > ROUNDS[0] or self.best.is_good) and self._mend_tails(steps // 2):
                 if self.best.is_good:
                     break
-                errors.append(self.best.moment_error)
-                if len(errors) > 1 and 0.7 * errors[-2] < errors[-1] and min(errors) < SLIGHT_ERROR:
-                    return "more training no longer helped"
+                tail_rounds += 1
+                if tail_rounds > 1 and self.best.tame_error <= self.best.moment_tolerance:
+                    return "a few wild weights, which training is slow to tame, fail the checks"
             self.rate *= COOLING if steps > ROUNDS[0] else 1
             idle_rounds = idle_rounds + 1 if progress < IDLE else 0
         return "the limit on steps was reached"
@@ -134,7 +134,9 @@ class Training:
             return False
         if best.is_good and not is_rough:
             return False
-        step = Step(self.target, objective, self.step.particles, self.paces)
+        # Weights need many draws to pick out a tail.
+        particles = max(self.step.particles, self.loss.particles_for(self.step_joint, effort=2))
+        step = Step(self.target, objective, particles, self.paces)
         culprit = self.culprit
         self._descend(step, steps, TAIL_PACE * self.rate)
         outcome, self.culprit = self._assess(), culprit

@@ -75,7 +75,8 @@ def measure(
 ) -> tuple[GaussianFit, Tensor]:
     """The ELBO of a Gaussian on fixed noise, and the target's gradients at those points."""
     values, gradients = target(whitening(noise))
-    if not (values.isfinite().all() and whitening.pull_back(gradients).isfinite().all()):
+    steepest = whitening.pull_back(gradients.abs().amax(0, keepdim=True))
+    if not (values.isfinite().all() and steepest.isfinite().all()):
         return GaussianFit(whitening, -math.inf, math.inf), gradients
     ratios = values.double() + 0.5 * noise.double().square().sum(-1)
     offset = float(whitening.log_det) + 0.5 * noise.shape[1] * math.log(2 * math.pi)

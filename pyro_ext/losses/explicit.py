@@ -14,7 +14,7 @@ from ..families.explicit import ExplicitFamily
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.flows import AutoFlow
 from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target
-from ..joint.log_joint import collect
+from ..joint.log_joint import LogJoint, collect
 from ..joint.program import Program
 from ..objectives.base import Objective
 from ..objectives.contrastive_divergence import ContrastiveDivergence
@@ -25,6 +25,8 @@ from .base import Loss, is_whole
 
 TUNING_ITERATIONS, TUNING_CHAINS = 12, 16
 TILT, FEWEST_TILTED = 0.7, 32
+# Above this, a step's time goes with its particles, and half as many do as well.
+CHEAP_DIM = 32
 
 
 class PathGradientELBO(Loss):
@@ -51,6 +53,13 @@ class PathGradientELBO(Loss):
     def build_objective(self, posterior: Posterior) -> Objective:
         learns_model = bool(posterior.joint.layout.leaves)
         return ScoreFunction(learns_model) if posterior.has_jumps else PathGradient()
+
+    def particles_for(self, joint: LogJoint, effort: int = 1) -> int:
+        particles = super().particles_for(joint, effort)
+        is_dear = joint.layout.dim > CHEAP_DIM and joint.program.device.type == "cpu"
+        if self.chosen_particles or not is_dear:
+            return particles
+        return min(particles, effort * self.usual_particles // 2)
 
     def for_tails(self, posterior: Posterior) -> Objective | None:
         is_plain = not (posterior.has_jumps or posterior.moves_target or posterior.joint.is_swept)
