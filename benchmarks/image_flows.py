@@ -1,6 +1,5 @@
 """Bits per dimension on MNIST, a Glow step beside normflows', and a convolutional guide."""
 
-import statistics
 import time
 from pathlib import Path
 
@@ -10,11 +9,15 @@ import torch
 
 import pyro_ext
 from pyro_ext import flows
+from pyro_ext.fitting.checkpoint import Checkpoint
+from pyro_ext.fitting.likelihood import LikelihoodTraining, rows_of_a_flow
+from pyro_ext.joint.program import Program
 
 from .cases.deblurring import deblurring
+from .step import milliseconds
 
 SHAPE, BATCH = (1, 28, 28), 64
-STEPS = {"Glow": 1200, "RealNVP": 1200, "NICE": 10_000}
+STEPS = {"Glow": 1000, "RealNVP": 1000, "NICE": 5000}
 # Layers at each scale, hidden channels and the shape.
 SIZES = [(8, 96, SHAPE), (8, 32, SHAPE), (8, 256, SHAPE), (8, 96, (3, 32, 32))]
 
@@ -71,41 +74,49 @@ def peer_glow(layers, hidden, shape, scales):
     return nf.MultiscaleFlow(bases, stacks, merges, class_cond=False)
 
 
-def stepper(module, log_prob):
+def by_adam(module, log_prob):
     adam = torch.optim.Adam(module.parameters(), 1e-4)
 
-    def step(x):
-        start = time.perf_counter()
+    def step():
         adam.zero_grad()
-        (-log_prob(x).mean()).backward()
+        (loss := -log_prob().mean()).backward()
         adam.step()
-        return time.perf_counter() - start
+        return loss.detach()
 
     return step
 
 
+def in_fit(flow, images):
+    """The step that fit takes by default: traced, with its fused Adam."""
+    pyro.clear_param_store()
+    rows = rows_of_a_flow(Program(likelihood_of(flow), (images,)), None)
+    step = LikelihoodTraining(rows, False, "auto", None, Checkpoint()).step
+    step.accelerate("auto", STEPS["Glow"])
+    return lambda: step(0.01)
+
+
 def compare_steps(layers, hidden, shape, scales=2):
-    """Both run eagerly, by turns, with the same optimiser."""
-    ours = flows.Glow(shape, num_layers=layers, hidden_dim=hidden, scales=scales)
-    peer = peer_glow(layers, hidden, shape, scales)
-    steps = [
-        stepper(ours, lambda x: ours().log_prob(x)),
-        stepper(peer, lambda x: peer.log_prob(x, None)),
-    ]
-    times = [[step(x) for step in steps] for x in torch.randn(12, BATCH, *shape)]
-    own, other = (1000 * statistics.median(column) for column in zip(*times[2:], strict=True))
-    print(
-        f"{shape}, {hidden} hidden: {own:.0f} ms with {count(ours)} weights, normflows "
-        f"{other:.0f} ms with {count(peer)}, {other / own:.2f}x",
-        flush=True,
+    """By turns, on batches of the same size."""
+    ours, fitted = (
+        flows.Glow(shape, num_layers=layers, hidden_dim=hidden, scales=scales) for _ in range(2)
     )
+    peer, images = peer_glow(layers, hidden, shape, scales), torch.randn(4 * BATCH, *shape)
+    steps = {
+        "normflows": by_adam(peer, lambda: peer.log_prob(images[:BATCH], None)),
+        "ours": by_adam(ours, lambda: ours().log_prob(images[:BATCH])),
+        "fit": in_fit(fitted, images),
+    }
+    times = milliseconds(steps, repeats=5, calls=2)
+    cells = [f"{name} {ms:.0f} ms, {times['normflows'] / ms:.2f}x" for name, ms in times.items()]
+    sizes = f"{shape}, {hidden} hidden, {count(ours)} and {count(peer)} weights"
+    print("; ".join([sizes, *cells]), flush=True)
 
 
 def deblur(seed):
     model, args, mean, sd = deblurring(32)
-    for label, images in (("convolutional", ["field"]), ("dense", [])):
-        guide, start = pyro_ext.AutoFlow(model, images=images), time.perf_counter()
-        result = pyro_ext.fit(model, *args, guide=guide, seed=seed, progress=False)
+    for label, steps in (("untrained", 0), ("convolutional", None)):
+        guide, start = pyro_ext.AutoFlow(model, images="field"), time.perf_counter()
+        result = pyro_ext.fit(model, *args, guide=guide, num_steps=steps, seed=seed, progress=False)
         draws = result.sample(10_000)["field"]
         print(
             f"{label} guide: means within {((draws.mean(0) - mean) / sd).abs().max():.3f} sd, sds "

@@ -146,6 +146,16 @@ def test_what_python_learns_from_the_data_keeps_a_step_eager(count):
     assert loss.execution.startswith("eager: tracing failed")
 
 
+def test_a_compiled_step():
+    def compiling(particles):
+        loss = pyro_ext.PathGradientELBO(particles)
+        loss.compiles = True
+        return loss
+
+    loss = both_ways(new_arguments, compiling, lambda model: pyro_ext.AutoFlow(model, layers=[]))
+    assert loss.execution == "compiled"
+
+
 def test_an_encoder():
     def model(x):
         with pyro.plate("rows", len(x)):

@@ -55,6 +55,12 @@ def stock_loss(particles):
     return Trace_ELBO(particles, max_plate_nesting=1, vectorize_particles=particles > 1)
 
 
+def compiling_loss(particles):
+    loss = pyro_ext.PathGradientELBO(particles)
+    loss.compiles = True
+    return loss
+
+
 def in_numpyro(name, model, args, particles, seed):
     from .peer import coupling, ports
 
@@ -74,6 +80,7 @@ IN_SVI = {
 }
 METHODS = {
     **IN_SVI,
+    "svi_compiled": partial(in_svi, compiling_loss),
     "fit_eager": partial(in_fit, False),
     "fit_traced": partial(in_fit, "trace"),
     "fit_compiled": partial(in_fit, True),
@@ -83,6 +90,7 @@ RATIOS = [
     ("fit_compiled", "svi_stock", PARTICLES, step_models.SMALL),
     ("fit_compiled", "numpyro_scan", PARTICLES, step_models.MODELS),
     ("svi_ours", "svi_stock", PARTICLES, step_models.MODELS),
+    ("svi_compiled", "svi_stock", PARTICLES, step_models.MODELS),
     ("svi_ours", "svi_stock", 1, step_models.MODELS),
 ]
 

@@ -68,7 +68,7 @@ def maximise_likelihood(
     """With no ``num_steps``, some rows are held out, and training ends once they gain no more."""
     if isinstance(guide, FramedGuide):
         raise UnsupportedModelError("The model has no latent site, so fit it with no guide.")
-    training = _Training(rows, num_steps is None, compile, bar, saved)
+    training = LikelihoodTraining(rows, num_steps is None, compile, bar, saved)
     fault: str | None = f"num_steps={num_steps} was reached"
     try:
         if num_steps is None:
@@ -86,7 +86,7 @@ def maximise_likelihood(
     return LikelihoodResult(training.losses, fault, training.step.describe())
 
 
-class _Training:
+class LikelihoodTraining:
     def __init__(
         self, rows: Rows, holds_out: bool, compile: Compile, bar: tqdm, saved: Checkpoint
     ) -> None:

@@ -24,7 +24,7 @@ PEAK_RATE = 0.08
 COOLING = 0.7
 WARM_UP = 10
 WINDOW = 25
-TAIL_PACE, FEW_DIMENSIONS = 0.2, 3
+TAIL_PACE, FEW_DIMENSIONS, SLIGHT_ERROR = 0.2, 3, 0.08
 # A round is slow if it removes less than the first share of the KL, and idle below the second.
 SLOW, IDLE = 0.6, 0.15
 # The model's own parameters count as learned once a round gains fewer nats than this.
@@ -98,8 +98,8 @@ class Training:
                 if self.best.is_good:
                     break
                 tail_rounds += 1
-                if tail_rounds > 1 and self.best.tame_error <= self.best.moment_tolerance:
-                    return "a few wild weights, which training is slow to tame, fail the checks"
+                if tail_rounds > 1 and self.best.tame_error <= SLIGHT_ERROR:
+                    return "the error is slight but for a few wild weights, and slow to go"
             self.rate *= COOLING if steps > ROUNDS[0] else 1
             idle_rounds = idle_rounds + 1 if progress < IDLE else 0
         return "the limit on steps was reached"

@@ -56,8 +56,12 @@ class Traced:
             code, constants = recording.graph.python_code("self"), recording.constants
         exec(code.src, code.globals)  # As a GraphModule does, less its slow attributes.
         self.forward, self.constants = code.globals["forward"], SimpleNamespace(**constants)
+        self.compiled: TensorFunction | None = None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if self.compiled is not None:
+            with torch.no_grad():
+                return self.compiled(*inputs)
         with torch._C._AutoDispatchBelowADInplaceOrView():
             return self.forward(self.constants, *inputs)
 
@@ -74,6 +78,8 @@ class Repeated:
         self.calls: Counter[Hashable] = Counter()
         self.traces: dict[Hashable, Traced] = {}
         self.obstacle: str | None = None
+        self.compiles = False
+        """Whether new traces go on to Inductor."""
 
     def __call__(self, function: TensorFunction, *inputs: Tensor) -> Sequence[Tensor]:
         return (self.ready(function, inputs) or function)(*inputs)
@@ -89,7 +95,9 @@ class Repeated:
                 verify(self.traces[key], function, inputs)
             elif key not in self.traces and uses >= 0 and len(self.traces) < MOST_TRACES:
                 with forked():
-                    (traced := Traced(function, inputs))(*inputs)
+                    traced = Traced(function, inputs)
+                    traced.compiled = compile_graph(function, inputs) if self.compiles else None
+                    traced(*inputs)
                 self.traces[key] = traced
         except torch.linalg.LinAlgError:  # These inputs are at fault, so try again with the next.
             return None

@@ -70,7 +70,7 @@ class Loss(ELBO, nn.Module):
         nn.Module.__init__(self)
         ELBO.__init__(self, num_particles or 1, **options)
         self.chosen_particles, self.steps = num_particles, 0
-        self.traces, self.replay = True, StepReplay()
+        self.traces, self.compiles, self.replay = True, False, StepReplay()
         self.loaded: dict[str, Tensor] = {}
         self.bound: tuple[Posterior, ...] = ()  # In a tuple, so that it is no submodule.
 
@@ -240,12 +240,18 @@ class Loss(ELBO, nn.Module):
                 slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
             return [loss.detach(), *slopes, *after]
 
-        settings = [particles, len(arguments), *program.kwargs, batch and batch.weight]
+        settings = [
+            self.compiles,
+            particles,
+            len(arguments),
+            *program.kwargs,
+            batch and batch.weight,
+        ]
         settings += [getattr(joint, "is_anchored", None), *map(id, leaves)]
         settings += program.versions() if batch and batch.positions is not None else []
         settings += [x for x in arguments if not torch.is_tensor(x)]
         surroundings = Surroundings(*settings, program.model, *posterior.code_of_the_user())
-        results = self.replay(step, [*leaves, *state, *data], surroundings)
+        results = self.replay(step, [*leaves, *state, *data], surroundings, self.compiles)
         if results is None:
             return None
         for leaf, slope in zip(leaves, results[1:], strict=False):

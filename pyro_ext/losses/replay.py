@@ -29,6 +29,7 @@ class StepReplay:
         step: TensorFunction,
         inputs: Sequence[Tensor],
         surroundings: Surroundings,
+        compiles: bool,
     ) -> Sequence[Tensor] | None:
         """The step's results, or None if it is to run eagerly."""
         repeated = self.repeated
@@ -40,7 +41,7 @@ class StepReplay:
                 surroundings,
             )
             self.repeated.obstacle, self.versions = repeated.obstacle, []
-        known = len(self.repeated.traces)
+        known, self.repeated.compiles = len(self.repeated.traces), compiles
         traced = self.repeated.ready(step, inputs)
         if len(self.repeated.traces) != known:
             self.versions = self._versions()
@@ -55,7 +56,7 @@ class StepReplay:
 
     def describe(self) -> str:
         if self.is_traced:
-            return "traced"
+            return "compiled" if self.repeated.compiles else "traced"
         return f"eager: {self.repeated.obstacle or 'too few steps in a row have been alike'}"
 
     def _sources(self) -> list[Tensor]:
