@@ -49,6 +49,7 @@ def milliseconds(steps, repeats=15, calls=STEPS_BETWEEN_REVIEWS):
 
 
 def in_svi(guide, loss, data):
+    loss.traces = False  # The eager step is the baseline.
     svi = SVI(eight_schools, guide(eight_schools), pyro.optim.Adam({"lr": 1e-3}), loss)
     return lambda: svi.step(*data)
 
