@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Convolution kernels pad so few channels to a vector's length. A product over patches does not.
+# Kernels pad so few channels to a vector's length. So a filter's columns become channels too.
 FEW_CHANNELS = 4
 
 Shape = tuple[int, int, int]
@@ -86,17 +86,20 @@ class ConvConditioner(nn.Module):
             return _pointwise(image, self.first.weight, self.first.bias)
         if self.inputs > FEW_CHANNELS:
             return self.first(_channels_last(image))
-        patches = F.unfold(image, 3, padding=1).unflatten(2, self.sides)
-        return _pointwise(_channels_last(patches), self.first.weight, self.first.bias)
+        padded = F.pad(image, (1, 1))
+        shifted = torch.cat([padded[..., at : at + self.sides[1]] for at in range(3)], 1)
+        columns = self.first.weight.permute(0, 3, 1, 2).flatten(1, 2)[..., None]
+        return F.conv2d(_channels_last(shifted), columns, self.first.bias, padding=(1, 0))
 
     def _narrow(self, hidden: Tensor) -> Tensor:
         weight, bias = self.last.weight, self.last.bias
         if self.width == 1:
             return _pointwise(hidden, weight, bias)
-        if len(weight) > FEW_CHANNELS or bias is None:
+        if len(weight) > 2 * FEW_CHANNELS or bias is None:
             return self.last(hidden)
-        shares = _pointwise(hidden, weight.flip(2, 3).permute(0, 2, 3, 1).flatten(0, 2))
-        return F.fold(shares.flatten(2), self.sides, 3, padding=1) + bias[:, None, None]
+        columns = weight.permute(3, 0, 1, 2).flatten(0, 1)[..., None]
+        left, middle, right = F.conv2d(hidden, columns, padding=(1, 0)).contiguous().chunk(3, 1)
+        return F.pad(left, (1, -1)) + middle + F.pad(right, (-1, 1)) + bias[:, None, None]
 
 
 def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
