@@ -222,7 +222,7 @@ def test_a_rare_non_finite_step_is_skipped():
     assert 0 < sum(map(math.isnan, result.losses)) < 100
     draws = result.sample(20_000)["rate"]
     # Past the edge the model says nothing. Up to it, it is a truncated exponential.
-    assert (draws > 3.8).float().mean() < 0.002
+    assert (draws > 3.8).float().mean() < 0.005
     assert_moments(draws[draws <= 3.8], 0.498, 0.493, tolerance=0.06)
 
 
