@@ -90,7 +90,7 @@ def measure(method, case, seed):
     start = time.perf_counter()
     try:
         draws = method(case, seed)
-    except (ValueError, RuntimeError):
+    except ValueError, RuntimeError:
         return math.inf, time.perf_counter() - start
     seconds = time.perf_counter() - start
     return posteriors.score(draws, case.reference), seconds

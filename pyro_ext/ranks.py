@@ -4,18 +4,14 @@ Every rank runs the whole algorithm on the same random numbers, and so takes the
 Only the costly sums are divided, and each rank gets their totals.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
-
-T = TypeVar("T")
 
 _size: ContextVar[int] = ContextVar("ranks", default=1)
 
@@ -60,7 +56,7 @@ def totals(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def agreed(value: T) -> T:
+def agreed[T](value: T) -> T:
     """The first rank's value."""
     box = [value]
     if size() > 1:

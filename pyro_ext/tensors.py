@@ -1,7 +1,5 @@
 """Small tools for tensors that every part of the package may use."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

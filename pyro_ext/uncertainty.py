@@ -4,8 +4,6 @@ Draws go along the first dimension, and any batch shape may follow. In place of 
 function takes an iterable of chunks of draws, and then holds only one chunk at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property

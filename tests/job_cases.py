@@ -105,7 +105,7 @@ def data_parallel():
             adam.zero_grad()
             shared((2.0, 0.5, -1.0)).backward()
             adam.step()
-        assert not all(map(torch.equal, before, module.guide.parameters()))
+        assert not all(map(torch.equal, before, module.guide.parameters(), strict=True))
         found.append(module.guide.state_dict())
     return found
 

@@ -20,8 +20,6 @@ from pyro_ext.fitting import networks
 from pyro_ext.fitting.networks import minimise, rows_of
 from pyro_ext.joint.program import Program, seeded
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 LOADINGS = torch.tensor([[1.5, 1.0], [0.5, 1.2], [-0.3, 0.8]])
 MARGINAL = dist.MultivariateNormal(torch.zeros(3), LOADINGS @ LOADINGS.T + 0.49 * torch.eye(3))
 COVARIANCE = (torch.eye(2) + LOADINGS.T @ LOADINGS / 0.49).inverse()

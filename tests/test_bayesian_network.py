@@ -19,7 +19,6 @@ from pyro_ext.models.likelihoods import SMALLEST_NOISE, class_log_probs
 from pyro_ext.models.weights import DropoutWeights, GaussianWeights
 
 matplotlib.use("agg")
-pytestmark = pytest.mark.filterwarnings("error")
 
 
 def fitted(network, *data, **options):

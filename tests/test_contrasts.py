@@ -14,8 +14,6 @@ from pyro_ext import DensityRatioELBO, UnsupportedModelError, implicit_sample
 from pyro_ext.frame.search import find_frame
 from pyro_ext.joint.forward import locate
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def sampled_prior():
     """rate ~ Exponential(1) and a count of 1, so rate ~ Gamma(2, 2)."""

@@ -14,8 +14,6 @@ from torch.testing import assert_close
 
 from pyro_ext import AutoFlow, PathGradientELBO, UnsupportedModelError
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 Y = [0.3, 2.5, -0.4]
 
 

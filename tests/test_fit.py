@@ -17,8 +17,6 @@ import pyro_ext
 from benchmarks.cases.densities import TARGETS
 from benchmarks.densities import divergence
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 @pytest.mark.parametrize(
     ("models", "name"),

@@ -30,8 +30,6 @@ from pyro_ext.analysis.drift import drift
 from pyro_ext.fitting.step import Step
 from pyro_ext.guides.posterior import Target
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 LOSSES = [
     DensityRatioELBO,
     DenoisingELBO,

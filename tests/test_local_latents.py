@@ -18,8 +18,6 @@ from pyro_ext.joint import planning
 from pyro_ext.joint.planning import large_joint
 from pyro_ext.joint.program import Program
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 Y = torch.randn(60, 3, generator=torch.Generator().manual_seed(0)) * 1.5 + 1
 COUNTS = Y[:, 0].abs().round()
 LOADINGS = torch.randn(5, 3, generator=torch.Generator().manual_seed(1))

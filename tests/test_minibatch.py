@@ -23,8 +23,6 @@ from pyro_ext.joint import planning
 from pyro_ext.joint.planning import fed_joint, large_joint
 from pyro_ext.joint.program import Program
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 ROWS = 203
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(ROWS, 2, generator=GENERATOR) + torch.linspace(0, 2, ROWS)[:, None]

@@ -3,23 +3,21 @@
 import math
 import subprocess
 import sys
-import warnings
 
+import arviz
 import exact_models
 import matplotlib
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from arviz_stats.base import array_stats
 from helpers import assert_moments, fit, hierarchy
 from torch.testing import assert_close
 
 import pyro_ext
 from benchmarks.cases.densities import TARGETS
 from pyro_ext.analysis.importance import pareto_k
-
-with warnings.catch_warnings(action="ignore"):
-    import arviz
 
 matplotlib.use("agg")
 
@@ -50,7 +48,8 @@ def test_the_evidences_standard_error_is_calibrated():
 @pytest.mark.parametrize("count", [100, 5000])
 def test_pareto_k_is_arvizs(spread, count):
     ratios = spread * torch.randn(count, dtype=torch.float64)
-    assert pareto_k(ratios) == pytest.approx(float(arviz.psislw(ratios.numpy())[1]), abs=1e-6)
+    _, wanted = array_stats.psislw(-ratios.cpu().numpy())  # It takes log-likelihoods.
+    assert pareto_k(ratios) == pytest.approx(float(wanted), abs=1e-6)
 
 
 def test_a_poor_fit_gets_a_poor_verdict():
@@ -144,15 +143,14 @@ def test_arviz_reads_the_datatree():
     ]:
         assert tree[group][site].dims == ("chain", "draw", "rows")
     assert tree["observed_data"]["y"].values.tolist() == [1.0, 2.0, 1.0]
-    data = arviz.from_datatree(tree) if arviz.__version__ < "1" else tree
-    assert float(arviz.summary(data, kind="stats").loc["slope", "sd"]) == pytest.approx(
+    assert float(arviz.summary(tree, kind="stats").loc["slope", "sd"]) == pytest.approx(
         0.5, abs=0.03
     )
-    assert arviz.plot_forest(data) is not None
+    assert arviz.plot_forest(tree) is not None
     # Without row i the slope is N((4 - y_i) / 3, variance 1 / 3).
     y = torch.tensor([1.0, 2.0, 1.0])
     exact = dist.Normal((4 - y) / 3, (4 / 3) ** 0.5).log_prob(y).sum()
-    assert arviz.loo(data).elpd_loo == pytest.approx(float(exact), abs=0.1)
+    assert arviz.loo(tree).elpd == pytest.approx(float(exact), abs=0.1)
 
 
 def test_a_rows_own_label_is_summed_out_of_its_likelihood():

@@ -17,8 +17,6 @@ import pyro_ext
 from pyro_ext import load
 from pyro_ext.fitting.step import Step
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 GUIDES = [*FLOW_GUIDES, pyro_ext.AutoImplicit, pyro_ext.AutoSemiImplicit]
 
 

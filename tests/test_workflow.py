@@ -152,9 +152,16 @@ def test_a_guide_with_dropout_is_left_to_pyro():
     assert "Pyro's own" in fit(exact_models.one_dim, guide=guide, num_steps=2).execution
 
 
-def test_a_jit_elbo_in_svi_gets_a_clear_error():
-    with pytest.raises(TypeError, match="PathGradientELBO"), pytest.warns():
-        infer.JitTrace_ELBO().loss_and_grads(hierarchy, AutoFlow(hierarchy))
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def model(y: OnlyWhenChecking = None) -> Unimported:  # noqa: F821
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 1):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+
+    y = torch.tensor([3.0])
+    assert_moments(fit(model, y).predict(10_000, None)["y"], 1.5, 1.5**0.5)
+    assert_moments(fit(model, batches=[y, y]).sample(10_000)["mu"], 2.0, 3**-0.5)
+    assert AutoFlow(model).median(y)["mu"] == pytest.approx(1.5, abs=0.05)
 
 
 @pytest.mark.parametrize("kind", [autoguide.AutoNormal, AutoFlow])

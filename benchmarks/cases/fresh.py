@@ -3,8 +3,6 @@
 Nothing in the library should be tuned to them. ``benchmarks.speed`` makes their reference draws.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

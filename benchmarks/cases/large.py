@@ -4,8 +4,6 @@ The reference draws are NumPyro's NUTS on the same model. Radon and item respons
 posteriordb; sonar is Gorman and Sejnowski's, from the UCI repository.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 

@@ -5,8 +5,6 @@ posterior as the Stan program behind the draws. A flat prior is a masked distrib
 right support.
 """
 
-from __future__ import annotations
-
 import json
 import zipfile
 from collections.abc import Callable

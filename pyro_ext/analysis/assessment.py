@@ -1,7 +1,5 @@
 """How good a posterior is, judged by importance weights on fresh draws."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

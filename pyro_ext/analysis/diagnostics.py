@@ -1,7 +1,5 @@
 """What ``FitResult.diagnose`` reports."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """How good a posterior with no density is, judged by how far HMC moves its draws."""
 
-from __future__ import annotations
-
 import math
 
 import torch

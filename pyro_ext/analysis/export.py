@@ -1,7 +1,5 @@
 """Draws as the ``xarray.DataTree`` that ArviZ reads."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 

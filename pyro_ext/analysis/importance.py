@@ -1,7 +1,5 @@
 """Importance weights: the weight of their tail, and resampling by them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

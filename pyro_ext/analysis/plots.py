@@ -1,7 +1,5 @@
 """Plots of a fit. They need matplotlib, which the ``plot`` extra installs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """How good an amortised posterior is, row by row."""
 
-from __future__ import annotations
-
 import math
 
 import torch

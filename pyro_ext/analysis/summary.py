@@ -1,7 +1,5 @@
 """A table of marginal statistics."""
 
-from __future__ import annotations
-
 import html
 import itertools
 import math
@@ -30,7 +28,9 @@ class Summary(dict[str, dict[str, Tensor]]):
         rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
-            "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            "  ".join(
+                [label.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)]
+            ).rstrip()
             for label, *cells in rows
         )
 

@@ -1,7 +1,5 @@
 """The distributions that a family starts from."""
 
-from __future__ import annotations
-
 import math
 
 import torch

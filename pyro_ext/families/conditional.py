@@ -1,17 +1,12 @@
 """A family for each row of data: a context steers its layers, and an affine map places it."""
 
-from __future__ import annotations
-
 import copy
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..flows import Chain, Layer
 from .family import Family, in_turn
-
-F = TypeVar("F", bound=Family)
 
 
 class RowAffine(Layer):
@@ -71,7 +66,7 @@ class _Steered(Chain):
         return super().forward_with_score(x, score, in_turn(self.context, x))
 
 
-def conditioned(family: F, context: Tensor, *last: RowAffine) -> F:
+def conditioned[F: Family](family: F, context: Tensor, *last: RowAffine) -> F:
     """A view of ``family`` that shares its weights. Any objective can train it, row by row."""
     view = copy.copy(family)
     view._modules = {**family._modules, "head": _Steered([family.head, *last], context)}

@@ -1,7 +1,5 @@
 """Families with an exact density."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """What every family can do: turn noise into draws."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 import torch

@@ -1,7 +1,5 @@
 """A family that can only be sampled: noise through a network that need not be invertible."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

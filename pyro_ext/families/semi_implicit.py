@@ -1,7 +1,5 @@
 """Families that mix an explicit conditional over standard normal noise."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

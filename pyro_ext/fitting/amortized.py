@@ -1,7 +1,5 @@
 """Training an encoder in rounds, each twice as long as the last, until the rows gain no more."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """The file that holds a saved result. ``docs/saving.md`` describes the format."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import secrets

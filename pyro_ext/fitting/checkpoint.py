@@ -1,7 +1,5 @@
 """Saving a fit as it goes, so that another process can take it up."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from os import PathLike

@@ -1,7 +1,5 @@
 """``fit``: from a model and its data to a posterior, in one call."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any

@@ -1,7 +1,5 @@
 """Making sure that the ranks of a job start on one and the same fit."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .. import ranks

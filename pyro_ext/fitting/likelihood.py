@@ -1,7 +1,5 @@
 """Maximum likelihood, for a model that observes a flow and has no latent."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator

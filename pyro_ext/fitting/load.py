@@ -1,7 +1,5 @@
 """``load``: from a saved file and its model back to a result."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any

@@ -1,7 +1,5 @@
 """Training neural networks on minibatches, with step sizes that suit each tensor."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict, deque

@@ -1,7 +1,5 @@
 """Training a posterior from start to verdict, for ``fit`` and for ``FitResult.resume``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

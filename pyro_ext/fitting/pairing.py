@@ -1,7 +1,5 @@
 """Choosing the loss that trains a guide in ``fit``, and the view that it takes of the guide."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from pyro import infer

@@ -1,7 +1,5 @@
 """What ``fit`` returns."""
 
-from __future__ import annotations
-
 import copy
 import html
 from collections.abc import Iterator, Mapping, Sequence

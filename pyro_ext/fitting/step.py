@@ -1,7 +1,5 @@
 """One optimiser step, run eagerly, as a traced graph, or compiled by Inductor."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal

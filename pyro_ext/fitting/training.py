@@ -1,7 +1,5 @@
 """Rounds of optimisation, each twice as long as the last, until the posterior is good."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """NICE, RealNVP and Glow. Stacks are written as in the papers, from the data to the noise."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Invertible batch normalisation (Dinh et al. 2017, https://arxiv.org/abs/1605.08803)."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import torch

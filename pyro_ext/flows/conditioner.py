@@ -1,7 +1,5 @@
 """The small network behind couplings, implicit families and critics."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """The network of a convolutional coupling, and the masks that it works under."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Coupling layers: some coordinates stay, and decide how the others move."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A stack of layers as a Pyro distribution, to be trained on data or used in a model."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Real
@@ -100,7 +98,9 @@ class Flow(nn.Module):
             return self.noise_log_prob(noise / temperature).sum(-1) + log_det
 
         count = max(1, len(parts[0]) if torch.is_grad_enabled() else CHUNK_ELEMENTS // size)
-        log_prob = torch.cat(list(map(density, *(part.split(count) for part in parts))))
+        log_prob = torch.cat(
+            list(map(density, *(part.split(count) for part in parts), strict=True))
+        )
         cell = 1 if x.is_floating_point() else self.levels or 1
         return log_prob.reshape(batch) - size * math.log(temperature * cell)
 

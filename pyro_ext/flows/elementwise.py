@@ -1,7 +1,5 @@
 """Layers that treat each coordinate by itself."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

@@ -1,7 +1,5 @@
 """The interface of an invertible layer, and ways to combine layers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 import torch

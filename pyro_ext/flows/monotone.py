@@ -3,8 +3,6 @@
 A map reads its parameters from a tensor of shape ``(*, size * d)``. Zeros give the identity.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

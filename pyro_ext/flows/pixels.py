@@ -1,7 +1,5 @@
 """From grey levels to the real line: dequantisation, then the logit step."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The planar flow of Rezende and Mohamed (2015), https://arxiv.org/abs/1505.05770."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """The radial flow of Rezende and Mohamed (2015), https://arxiv.org/abs/1505.05770."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

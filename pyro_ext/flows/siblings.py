@@ -1,7 +1,5 @@
 """The network of a coupling in which each element follows its own few features."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

@@ -1,7 +1,5 @@
 """Layers that rearrange coordinates, or apply another layer to some of them."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -11,8 +11,6 @@ weight ``w / (p + w)`` plays the part of ``c`` in Gorinova et al. (2020), but fo
 scale from draw to draw, which removes the funnel of a Gaussian hierarchy exactly.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution

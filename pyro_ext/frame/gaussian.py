@@ -1,7 +1,5 @@
 """The Gaussian that maximises the ELBO, found in a few natural-gradient steps."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

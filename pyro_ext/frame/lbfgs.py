@@ -1,7 +1,5 @@
 """L-BFGS ascent from many starts at once, with one batched evaluation an iteration."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

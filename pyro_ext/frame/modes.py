@@ -1,7 +1,5 @@
 """Separate modes of a posterior: telling them apart, and giving each a Gaussian and a weight."""
 
-from __future__ import annotations
-
 import math
 
 import torch

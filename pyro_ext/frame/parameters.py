@@ -1,7 +1,5 @@
 """Moving a Gaussian's mean and the model's own parameters together, up the ELBO."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Refusing a posterior whose mass is not finite."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

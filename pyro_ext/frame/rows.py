@@ -1,7 +1,5 @@
 """What a frame needs beyond its own when the model runs batch by batch."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

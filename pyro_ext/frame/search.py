@@ -1,7 +1,5 @@
 """Building the frame: climb from several starts, learn the centring, and fit a Gaussian."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field

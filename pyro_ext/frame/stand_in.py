@@ -1,7 +1,5 @@
 """A density for a prior or a posterior that can only be simulated."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

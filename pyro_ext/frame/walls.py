@@ -1,7 +1,5 @@
 """A Gaussian for a posterior that presses against a wall, past which its density is zero."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Affine maps from whitened coordinates to the model's: a Gaussian, seen as a transform."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

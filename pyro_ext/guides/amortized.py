@@ -1,7 +1,5 @@
 """``AutoAmortized``: an encoder gives each row's local latents a posterior of their own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An encoder and a family for the local latents, beside a posterior for the global ones."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace

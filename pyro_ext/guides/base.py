@@ -1,8 +1,5 @@
 """What makes a family in a frame a Pyro autoguide."""
 
-from __future__ import annotations
-
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -25,7 +22,7 @@ from ..joint.batches import Batch, Batches, Table
 from ..joint.layout import InitFn, Layout
 from ..joint.log_joint import LogJoint
 from ..joint.planning import can_integrate, fed_joint, large_joint, saved_joint
-from ..joint.program import Model, Program, seeded
+from ..joint.program import Model, Program, seeded, signature_of
 from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
 from ..joint.survey import Survey
@@ -228,11 +225,6 @@ class FramedGuide(AutoContinuous):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample every latent site. Takes the model's arguments."""
-        if torch.jit.is_tracing():
-            raise TypeError(
-                f"{type(self).__name__} cannot run under torch.jit. Use PathGradientELBO() "
-                "in place of a Jit ELBO, or pyro_ext.fit, which traces and compiles the whole step."
-            )
         posterior = self.prepare(*args, **kwargs)
         points, points_log_det = self.sample_points(posterior)
         particles, rows = points.shape[:-1], points.reshape(-1, points.shape[-1])
@@ -344,7 +336,7 @@ def _shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 
 def _accepts(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
-        inspect.signature(model).bind(*args, **kwargs)
+        signature_of(model).bind(*args, **kwargs)
     except TypeError:
         return False
     return True

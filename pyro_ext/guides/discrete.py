@@ -1,7 +1,5 @@
 """The discrete latents that a guide supplies."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A guide's draws, as the sample sites that Pyro expects."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any

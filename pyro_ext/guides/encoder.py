@@ -1,7 +1,5 @@
 """From a batch's rows to the place, shape and context of each row's distribution."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -84,7 +82,7 @@ def _is_read(joint: RowJoint, column: int) -> bool:
         terms = joint.terms(replace(batch, program=without), point, local)
     except (*MISFITS, AttributeError):
         return True
-    return not all(map(torch.equal, terms, joint.terms(batch, point, local)))
+    return not all(map(torch.equal, terms, joint.terms(batch, point, local), strict=True))
 
 
 def _same_numbers(a: Tensor, b: Tensor) -> bool:

@@ -1,7 +1,5 @@
 """Autoguides whose family is a normalising flow."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Any Pyro guide as a function of its mixing noise and of the coordinates of its random sites."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Autoguides that have no density: implicit and semi-implicit."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """A guide as the base distribution and transform that Pyro's ``NeuTraReparam`` expects."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """The target of a guide that covers only part of a model, as in ``AutoGuideList``."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

@@ -1,7 +1,5 @@
 """Convolutional layers for the latent sites that are images."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A family in its frame, tied to a model: all that is needed to train it or to draw from it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Marginal quantiles of draws."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Couplings that follow a model's own sites and plates."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

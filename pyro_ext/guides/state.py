@@ -1,7 +1,5 @@
 """A guide's tensors: showing them to Pyro, and rebuilding a frame from them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

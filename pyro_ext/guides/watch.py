@@ -1,7 +1,5 @@
 """Noticing that ``SVI`` has moved on to another data set, which the frame does not suit."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Hand-written guides, Pyro's autoguides and lists of guides, seen as families."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

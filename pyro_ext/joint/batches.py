@@ -1,7 +1,5 @@
 """A model's rows, served in batches: at random for steps, or all in order for exact sums."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -39,7 +37,7 @@ class Batch:
     def is_like(self, other: Batch) -> bool:
         """Whether they differ only in the values of their tensors."""
         return len(self._leaves) == len(other._leaves) and all(
-            map(_alike, [self.weight, *self._leaves], [other.weight, *other._leaves])
+            map(_alike, [self.weight, *self._leaves], [other.weight, *other._leaves], strict=True)
         )
 
 

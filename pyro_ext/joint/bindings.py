@@ -1,7 +1,5 @@
 """Calling a graph's operators by torch's ordinary functions, at half the cost of ``torch.ops``."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Replaying a traced function as a CUDA graph, so that all of its kernels take one launch."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Finding a model's rows, and a way to run it on only some of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 

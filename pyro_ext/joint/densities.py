@@ -1,7 +1,5 @@
 """The log density of one site, as Pyro defines it, in a form that is cheap under ``vmap``."""
 
-from __future__ import annotations
-
 import copy
 import math
 from typing import Any

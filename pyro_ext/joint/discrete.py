@@ -1,7 +1,5 @@
 """Deciding how a model's discrete latents can be summed out, and checking that it is right."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

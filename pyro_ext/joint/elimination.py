@@ -1,7 +1,5 @@
 """Summing out discrete latents, one at a time and within their plates, and drawing them back."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One run of a model at one point, with no batch dimension."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, Self
 

@@ -1,7 +1,5 @@
 """Running a model forwards, from the values of its sites to flat vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any

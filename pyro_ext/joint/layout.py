@@ -1,7 +1,5 @@
 """One inspection of a model: its latents, their places in a flat vector, and its parameters."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace

@@ -1,12 +1,10 @@
 """A model as a function of a batch of flat, unconstrained vectors."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial, wraps
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -21,8 +19,6 @@ from .layout import InitFn, Layout, inspect
 from .program import Program, quiet_vmap, seeded
 from .smoothness import refuse_cut_gradients
 from .tracing import Repeated
-
-T = TypeVar("T")
 
 # Intermediate elements for one chunk of points: small enough to stay near the processor's cache.
 CHUNK_ELEMENTS = {"cpu": 2**21}
@@ -283,7 +279,7 @@ class LogJoint:
                             return name
         return None
 
-    def map(
+    def map[T](
         self,
         function: Callable[..., T],
         *batches: Any,

@@ -1,7 +1,5 @@
 """Sites that hand-written code marks as having no density, or as mixing noise."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import pyro

@@ -1,7 +1,5 @@
 """Choosing whether a model runs whole or batch by batch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

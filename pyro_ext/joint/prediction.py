@@ -1,7 +1,5 @@
 """Running a model on draws of its latents: new data, and the likelihood of the old."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import pyro.distributions as dist

@@ -1,7 +1,5 @@
 """What a prior says about where its latent lies, in unconstrained space."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import pyro.distributions as dist

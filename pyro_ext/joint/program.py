@@ -1,11 +1,10 @@
 """A model with its arguments, and the handler that runs it on chosen values."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import warnings
 import weakref
+from annotationlib import Format
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -29,6 +28,11 @@ from .densities import Message, site_mask
 from .supports import innermost
 
 Model = Callable[..., Any]
+
+
+def signature_of(model: Model) -> inspect.Signature:
+    """Its annotations may use names that exist only under ``TYPE_CHECKING``."""
+    return inspect.signature(getattr(model, "forward", model), annotation_format=Format.FORWARDREF)
 
 
 class Finished(Exception):
@@ -129,7 +133,7 @@ class Program:
 
     @property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(getattr(self.model, "forward", self.model))
+        return signature_of(self.model)
 
     def in_order(self) -> Program:
         """The same call, with each argument in one place however it was passed."""

@@ -4,8 +4,6 @@ The Gaussians are per-row parameters. Newton steps move them to suit whichever v
 latents have, so they are conditional on those. What they miss, the nodes' weights make up for.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 ``make_fx`` gives the same graph, but its fake tensors and imports cost more than most fits do.
 """
 
-from __future__ import annotations
-
 import operator
 import weakref
 from collections.abc import Callable, Sequence

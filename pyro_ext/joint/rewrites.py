@@ -1,7 +1,5 @@
 """Tidying a traced graph, so that less of a step goes on calling operators."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

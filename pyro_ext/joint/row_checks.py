@@ -1,7 +1,5 @@
 """Building the joint by rows, and checking that the model is a sum over them."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

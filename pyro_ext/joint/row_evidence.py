@@ -1,7 +1,5 @@
 """Each row's likelihood, with its local latents integrated out by adaptive importance sampling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The log joint of a model's global latents, summed batch by batch over its rows."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property

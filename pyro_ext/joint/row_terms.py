@@ -1,7 +1,5 @@
 """One run of a model on a batch, with the log density of each row kept apart."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 

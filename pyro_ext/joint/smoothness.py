@@ -1,7 +1,5 @@
 """Whether a density's gradient tells the whole truth about it, found by integrating it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Bijections from unconstrained space onto the support of a site."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

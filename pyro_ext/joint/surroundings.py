@@ -1,7 +1,5 @@
 """What a model can read besides its arguments, so that a trace of it can tell when it is stale."""
 
-from __future__ import annotations
-
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping

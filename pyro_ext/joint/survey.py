@@ -1,7 +1,5 @@
 """A quick look at a model's plates, on no more rows than it asks for."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal, NamedTuple
 

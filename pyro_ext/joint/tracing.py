@@ -1,7 +1,5 @@
 """Turning a tensor function into a graph or native code, checked against the function itself."""
 
-from __future__ import annotations
-
 import gc
 import logging
 import warnings

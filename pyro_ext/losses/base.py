@@ -1,7 +1,5 @@
 """What makes an objective a Pyro loss."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Losses for guides that have a density."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

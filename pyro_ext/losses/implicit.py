@@ -1,7 +1,5 @@
 """Losses that need only draws from the guide, and learn the rest with a critic."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 

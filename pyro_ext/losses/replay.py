@@ -1,7 +1,5 @@
 """Replaying a loss's step within ``SVI``, for as long as nothing that it read has changed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

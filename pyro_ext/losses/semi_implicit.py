@@ -1,7 +1,5 @@
 """Losses for semi-implicit guides."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, ClassVar, NamedTuple
 

@@ -1,7 +1,5 @@
 """Pyro's own ELBOs in ``fit``, for the guides and losses that it cannot vectorise and trace."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

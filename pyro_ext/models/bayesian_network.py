@@ -1,7 +1,5 @@
 """An ordinary module with priors on its weights, whose predictions split their uncertainty."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import math
@@ -257,7 +255,13 @@ class BayesianNetwork(Resizable):
         shapes = [mean.shape[1:] for mean in self.posterior.means]
         for row in itertools.islice(itertools.cycle(torch.randperm(GUIDE_DRAWS).tolist()), n):
             pieces = self.guide_draws[row].split([shape.numel() for shape in shapes])
-            yield dict(zip(self.posterior.names, map(torch.reshape, pieces, shapes), strict=True))
+            yield dict(
+                zip(
+                    self.posterior.names,
+                    map(torch.reshape, pieces, shapes, strict=True),
+                    strict=True,
+                )
+            )
 
     def _new_posterior(
         self, kind: str, members: int | None, dropout: float, prior_scale: float | None

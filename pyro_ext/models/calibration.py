@@ -1,7 +1,5 @@
 """How well a predictive distribution, given as draws, matches held-out targets."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The two terms of the free energy, with unbiased gradients for any encoder."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The variational generative stochastic network of Bachman and Precup (2015)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Linear layers that return a distribution, to end an encoder's or a decoder's ``Sequential``."""
 
-from __future__ import annotations
-
 import pyro.distributions as dist
 import torch.nn.functional as F
 from torch import Tensor, nn

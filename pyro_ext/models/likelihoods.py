@@ -1,7 +1,5 @@
 """How a network's output, with its channels along the second dimension, explains a target."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

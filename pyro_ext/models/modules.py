@@ -1,7 +1,5 @@
 """What can be read off a user's module, and running it on other weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """A picture of chains of images. It needs matplotlib, which the ``plot`` extra installs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 

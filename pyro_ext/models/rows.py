@@ -1,7 +1,5 @@
 """The distributions that users' networks return, as distributions over whole rows."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 import pyro.distributions as dist

@@ -1,7 +1,5 @@
 """Standardising inputs and targets, by feature or by channel."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

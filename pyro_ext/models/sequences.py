@@ -1,7 +1,5 @@
 """LSTMs over rows of tokens. Token 0 ends a sequence and pads it; the others count from 1."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 import pyro.distributions as dist

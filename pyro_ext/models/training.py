@@ -1,8 +1,5 @@
 """What the models add to ``minimise``: checks before the first step, and none during training."""
 
-from __future__ import annotations
-
-import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +12,7 @@ from torch import Tensor, nn
 
 from ..fitting.networks import BATCH_SIZE, minimise, rows_of
 from ..guides.state import in_mode
-from ..joint.program import Program, seeded
+from ..joint.program import Program, seeded, signature_of
 from ..objectives.base import Estimate
 
 
@@ -59,7 +56,7 @@ def train(
 
 
 def _try_on(loss: Callable[..., Estimate], batch: Any) -> None:
-    signature = inspect.signature(loss)
+    signature = signature_of(loss)
     try:
         if isinstance(batch, Mapping):
             call = signature.bind(**batch)

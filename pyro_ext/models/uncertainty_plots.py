@@ -1,7 +1,5 @@
 """Pictures of the two parts of uncertainty. They need matplotlib, from the ``plot`` extra."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """From sequences of symbols to padded rows of tokens, and back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 

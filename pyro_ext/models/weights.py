@@ -1,7 +1,5 @@
 """Posteriors whose cost is linear in a network's weights, and priors to go with them."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Adam as a pure function of one flat gradient, so that it traces into a few operators."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

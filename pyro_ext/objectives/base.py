@@ -1,7 +1,5 @@
 """What ``fit`` and the Pyro losses need from an objective."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

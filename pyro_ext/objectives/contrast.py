@@ -1,7 +1,5 @@
 """What the objectives for implicit families share: a critic that contrasts ``q`` with its base."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The variational contrastive divergence (Ruiz and Titsias 2019, arxiv.org/abs/1905.04062)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

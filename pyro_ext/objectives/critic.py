@@ -1,7 +1,5 @@
 """A network that an objective trains for itself, with an optimiser of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The score from a denoiser (Huszar 2017, https://arxiv.org/abs/1702.08235)."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

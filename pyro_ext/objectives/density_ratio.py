@@ -1,7 +1,5 @@
 """Adaptive contrast (Mescheder et al. 2017, https://arxiv.org/abs/1701.04722)."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from ..families.base import Base

@@ -1,7 +1,5 @@
 """Hamiltonian Monte Carlo on a batch of chains, with an adapted step size and diagonal metric."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

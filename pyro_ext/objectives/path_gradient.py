@@ -1,7 +1,5 @@
 """The ELBO with the path gradient (Roeder et al. 2017, https://arxiv.org/abs/1703.09194)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch import Tensor

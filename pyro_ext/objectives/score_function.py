@@ -1,7 +1,5 @@
 """The ELBO's gradient from values of the density alone (Richter et al. 2020, "VarGrad")."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

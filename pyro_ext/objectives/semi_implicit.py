@@ -1,7 +1,5 @@
 """Semi-implicit variational inference (Yin and Zhou 2018, https://arxiv.org/abs/1805.11183)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Unbiased implicit VI (Titsias and Ruiz 2019, https://arxiv.org/abs/1808.02078)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 
