@@ -4,6 +4,7 @@ Every rank runs the whole algorithm on the same random numbers, and so takes the
 Only the costly sums are divided, and each rank gets their totals.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,7 +31,11 @@ def together(wanted: bool = True) -> Iterator[None]:
     """Share the work of a block, if that is ``wanted`` and this process is one of a job's."""
     is_job = wanted and distributed.is_available()
     if is_job and distributed.is_torchelastic_launched() and not distributed.is_initialized():
-        distributed.init_process_group()
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        has_own_card = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+        # NCCL refuses ranks that share a card.
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_own_card else "gloo")
     token = _size.set(
         distributed.get_world_size() if is_job and distributed.is_initialized() else 1
     )

@@ -8,7 +8,18 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", help="run test_devices.py on this device, such as cuda")
+    parser.addoption("--device", help="run the tests on this device, such as cuda")
+
+
+def pytest_configure(config):
+    torch.set_default_device(config.getoption("--device"))  # For the modules' own constants.
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    """Tests that take ``device`` place their data themselves, and those marked ``cpu`` stay."""
+    stays = "device" in request.fixturenames or request.node.get_closest_marker("cpu")
+    torch.set_default_device(None if stays else request.config.getoption("--device"))
 
 
 @pytest.fixture(autouse=True)

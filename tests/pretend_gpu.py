@@ -1,7 +1,7 @@
 """A second device for machines that have none: meta tensors that carry real numbers.
 
 Like CUDA, it refuses mixed devices and NumPy. It also notes each operator that would make the host
-wait for a GPU, or that copies from the host.
+wait for a GPU, or that copies from the host. An index out of range ends its use, as it ends CUDA's.
 """
 
 from contextlib import contextmanager
@@ -17,6 +17,10 @@ INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
 INDEXING |= {aten._index_put_impl_.default}
 WAITING = {aten.nonzero.default, aten._linalg_check_errors.default, aten.masked_select.default}
 LITERALS = {torch.tensor, torch.as_tensor, torch.Tensor.new_tensor}
+
+
+class DeviceAssertion(BaseException):
+    """No handler can recover from it."""
 
 
 class Remote(torch.Tensor):
@@ -80,9 +84,16 @@ class Operators(TorchDispatchMode):
             raise RuntimeError(f"{func} expected all tensors to be on the same device")
         is_masking = is_indexing and any(x is not None and x.dtype == torch.bool for x in args[1])
         is_read = func in WAITING or torch.Tag.data_dependent_output in func.tags
+        if kwargs.get("non_blocking") and stays:  # An upload from pinned memory.
+            may_mix = False
         if is_read or is_masking or (local and may_mix) or not stays:
             self.waits.append(func)
-        result = func(*held, **options | ({"device": torch.device("cpu")} if goal else {}))
+        try:
+            result = func(*held, **options | ({"device": torch.device("cpu")} if goal else {}))
+        except (IndexError, RuntimeError) as failure:
+            if "out of bounds" in str(failure) or "index out of range" in str(failure):
+                raise DeviceAssertion(func) from failure
+            raise
         if torch.Tag.inplace_view in func.tags:
             return return_and_correct_aliasing(func, args, kwargs, args[0])
         return wrap(result) if stays and not (local and result is local[0]) else result
@@ -119,3 +130,19 @@ class Literals(TorchFunctionMode):
 def pretend_gpu():
     with Literals(), Operators() as operators:
         yield operators
+
+
+class ImitatedGraph:
+    """Like a CUDA graph, it reads and writes only the tensors that it saw while capturing."""
+
+    def __init__(self, captured):
+        self.captured = captured
+
+    def replay(self):
+        results = self.captured.function(*self.captured.inputs)
+        torch._foreach_copy_(list(self.captured.outputs), list(results))
+
+
+def imitate_capture(captured):
+    captured.outputs = [x.clone() for x in captured.function(*captured.inputs)]
+    return ImitatedGraph(captured)

@@ -1,22 +1,24 @@
 """Every guide, loss and model on the device of its data: a pretend one, or that of ``--device``."""
 
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
 
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from helpers import FLOW_GUIDES, assert_moments, fit
-from pretend_gpu import DEVICE, pretend_gpu
+from helpers import FLOW_GUIDES, assert_moments, fit, joint_of
+from pretend_gpu import DEVICE, DeviceAssertion, imitate_capture, pretend_gpu
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_ext
 from pyro_ext import flows
 from pyro_ext.fitting import networks, step, training
-from pyro_ext.joint import capture
+from pyro_ext.joint import capture, planning
+from pyro_ext.joint.program import Program
 from pyro_ext.models import BernoulliHead, NormalHead
 
 LOSSES = [
@@ -30,29 +32,34 @@ LOSSES = [
 
 @pytest.fixture
 def device(request, monkeypatch):
-    """Any step that makes the host wait for the device fails its test, if it is traced."""
+    """A traced step fails its test if it makes the host wait, or if no graph replays it."""
     name = request.config.getoption("--device")
 
     @contextmanager
     def no_waiting(operators):
         if operators is None:
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+            with capture.refusing_to_wait():
                 yield
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
         else:
             operators.waits.clear()
             yield
             assert operators.waits == []
 
     def watched(call, operators):
+        @wraps(call)
         def take_step(self, *args):
-            with nullcontext() if self.mode == "eager" else no_waiting(operators):
+            if self.mode == "eager":
                 return call(self, *args)
+            with no_waiting(operators):
+                loss = call(self, *args)
+            assert self.describe().startswith(f"{self.mode}, as a CUDA graph:"), self.describe()
+            return loss
 
         return take_step
 
+    if not name:
+        monkeypatch.setattr(step, "can_capture", lambda device: device == DEVICE)
+        monkeypatch.setattr(capture.Captured, "capture", imitate_capture)
     with nullcontext() if name else pretend_gpu() as operators:
         for kind in (step.Step, networks.NetworkStep):
             monkeypatch.setattr(kind, "__call__", watched(kind.__call__, operators))
@@ -61,7 +68,7 @@ def device(request, monkeypatch):
 
 def fitted(device, model, *args, num_steps=2, **options):
     result = fit(model, *args, num_steps=num_steps, compile="trace", **options)
-    assert result.execution.startswith("traced, as a CUDA" if device.type == "cuda" else "traced")
+    assert result.execution.startswith("traced, as a CUDA graph:")
     assert torch.tensor(result.losses).isfinite().all()
     return result
 
@@ -89,6 +96,19 @@ def test_each_guide_and_loss(device, guide, loss, monkeypatch):
     assert draws.device == device
     if guide is not AutoNormal:
         assert_moments(draws.cpu(), 1.0, 0.5**0.5)
+
+
+def skewed(count):
+    pyro.sample("count", dist.Poisson(pyro.sample("rate", dist.Gamma(1.0, 1.0))), obs=count)
+
+
+def test_training_mends_what_no_gaussian_can_fit(device):
+    """The log of an Exponential(2) has a skewness of -1.14. That of a Gaussian is 0."""
+    result = fitted(device, skewed, on(device, 0.0)[0], num_steps=150)
+    draws = result.sample(20_000)["rate"].cpu()
+    assert_moments(draws, 0.5, 0.5)
+    logs = draws.log()
+    assert (((logs - logs.mean()) / logs.std()) ** 3).mean() < -0.7
 
 
 def awkward(x, y):
@@ -142,6 +162,76 @@ def test_each_kind_of_model(device, model, shapes, options):
     assert {draws.device for draws in result.sample(3).values()} == {device}
 
 
+def grouped(group, y):
+    """On fewer rows than it has groups, its indices are out of range."""
+    level = pyro.sample("level", dist.Normal(0.0, 1.0))
+    with pyro.plate("groups", len(y)):
+        effect = pyro.sample("effect", dist.Normal(level, 1.0))
+        pyro.sample("y", dist.Normal(effect[group] * 0 + level, 1.0), obs=y)
+
+
+def unenumerable(y):
+    """The enumerated values of k add up to an index that no single value gives."""
+    means = pyro.sample("means", dist.Normal(torch.zeros(3), 1.0).to_event(1))
+    k = pyro.sample("k", dist.Categorical(torch.ones(3)))
+    pyro.sample("y", dist.Normal(means[k.sum()[None]][0], 1.0), obs=y)
+
+
+def test_probing_a_model_sends_no_bad_index_to_the_device(device):
+    group, y = torch.arange(2100).flip(0).to(device), torch.randn(2100).to(device)
+    assert planning.large_joint(Program(grouped, (group, y)), None) is None
+    assert len(joint_of(unenumerable, y[0]).layout.cases) == 3
+
+
+def regression(x, y):
+    slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+def test_device_moves_the_arguments_and_later_ones(device, tmp_path):
+    x, y = torch.ones(3), torch.tensor([1.0, 2.0, 1.0])
+    result = fit(regression, x, model_kwargs={"y": y}, device=device)
+    result.save(tmp_path / "result")
+    for each in (result, pyro_ext.load(tmp_path / "result", regression, x, y, device=device)):
+        draws = each.predict(10_000, torch.tensor([2.0]), None)["y"]
+        assert draws.device == device
+        assert_moments(draws.cpu(), 2.0, 2**0.5)
+    assert (
+        fit(lambda: skewed(torch.zeros(())), num_steps=0, device=device).sample(1)["rate"].device
+        == device
+    )
+
+
+def test_a_device_that_is_not_there_is_named():
+    with pytest.raises(ValueError, match="device='cuda:99'"):
+        fit(skewed, torch.zeros(()), device="cuda:99")
+
+
+def decoding(decoder):
+    def model(x):
+        pyro.module("decoder", decoder)
+        with pyro.plate("rows", len(x)):
+            z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+            pyro.sample("x", dist.Normal(decoder(z), 1.0).to_event(1), obs=x)
+
+    return model
+
+
+@pytest.mark.parametrize("kind", [list, iter, partial(DataLoader, batch_size=None)])
+def test_batches_follow_the_modules_and_every_step_is_replayed(device, kind):
+    model, x = decoding(nn.Linear(2, 120).to(device)), torch.randn(40, 120)
+    guide = pyro_ext.AutoAmortized(model, "diagonal", hidden_dim=4)
+    result = fitted(device, model, batches=kind(x.split(8)), guide=guide, num_steps=12)
+    assert result.infer(2, x[:3])["z"].device == device
+
+
+def test_a_module_on_another_device_is_named(device):
+    with pytest.raises(ValueError, match=r"decoder\$\$\$weight.*device="):
+        fit(decoding(nn.Linear(2, 3)), torch.randn(4, 3), device=device)
+
+
 def test_after_the_fit(device, tmp_path):
     y = on(device, 1.0, 3.0)
     result = fit(hierarchy, y)
@@ -172,15 +262,7 @@ def test_svi(device, loss):
     ],
 )
 def test_each_encoder(device, family, loss):
-    decoder = nn.Linear(2, 120).to(device)
-
-    def model(x):
-        pyro.module("decoder", decoder)
-        with pyro.plate("rows", len(x)):
-            z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
-            pyro.sample("x", dist.Normal(decoder(z), 1.0).to_event(1), obs=x)
-
-    x = torch.randn(8, 120).to(device)
+    model, x = decoding(nn.Linear(2, 120).to(device)), torch.randn(8, 120).to(device)
     guide = pyro_ext.AutoAmortized(model, family, hidden_dim=4)
     result = fitted(device, model, x, guide=guide, loss=loss and loss())
     assert result.infer(2, x[:3])["z"].device == device
@@ -210,6 +292,72 @@ def test_transcoder_and_gsn(device):
     assert vae.transcode(x).device == gsn.sample_chain(x, 2).device == device
 
 
+def test_networks_take_batches_from_a_loader_on_the_cpu(device):
+    x, options = torch.rand(20, 6).round(), {"num_steps": 6, "compile": "trace", "progress": False}
+    vae = pyro_ext.VariationalTranscoder(NormalHead(6, 2), BernoulliHead(2, 6)).to(device)
+    network = pyro_ext.BayesianNetwork(nn.Linear(6, 1).to(device))
+    losses = vae.fit(batches=DataLoader(x, 5, shuffle=True), **options)
+    losses += vae.fit(batches=x.to(device).split(5), **options)
+    losses += network.fit(batches=DataLoader(TensorDataset(x, x[:, 0]), 5), **options)
+    assert torch.tensor(losses).isfinite().sum() == 18
+
+
+def test_svi_subsamples_on_the_device(device):
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y), subsample_size=50) as rows:
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
+
+    y, loss = torch.randn(21_000).to(device), pyro_ext.PathGradientELBO()
+    svi = SVI(model, pyro_ext.AutoFlow(model), pyro.optim.SGD({"lr": 0.0}), loss)
+    for _ in range(14):
+        svi.step(y)
+    assert loss.execution == "traced"
+    (traced,) = loss.replay.repeated.traces.values()
+    assert not traced.uses_the_host
+
+
+@pytest.fixture
+def cuda(device):
+    if device.type != "cuda":
+        pytest.skip("It needs --device cuda.")
+    return device
+
+
+def test_a_failed_capture_leaves_the_gpu_usable(cuda):
+    def draw(x):
+        noise = torch.randn_like(x)
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+        return [noise]
+
+    x, stream = torch.zeros(1000, device=cuda), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError, match="captur"):
+        capture.Captured(draw, [[x], [x]])
+    assert torch.cuda.current_stream() == stream
+    assert torch.randn_like(x).std() == pytest.approx(1, abs=0.15)
+    torch.cuda.empty_cache()
+    fitted(cuda, skewed, x[0])
+
+
+def test_a_seed_fixes_the_fit_under_deterministic_algorithms(cuda):
+    def model(group, y):
+        scale = pyro.sample("scale", dist.HalfNormal(1.0))
+        effect = pyro.sample("effect", dist.Normal(0.0, scale).expand([8]).to_event(1))
+        pyro.sample("y", dist.Normal(effect[group], 1.0).to_event(1), obs=y)
+
+    data = torch.randint(8, (5000,)), torch.randn(5000)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.MonkeyPatch.context() as patch:  # Sorting indices may wait for the host.
+            patch.setattr(step.Step, "__call__", step.Step.__call__.__wrapped__)
+            first, second = (fit(model, *data, num_steps=50, device=cuda) for _ in range(2))
+        assert first.losses == second.losses
+        assert torch.equal(first.sample(10)["effect"], second.sample(10)["effect"])
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("likelihood", ["gaussian", "categorical"])
 @pytest.mark.parametrize("posterior", ["gaussian", "dropout"])
 def test_bayesian_network(device, likelihood, posterior):
@@ -220,7 +368,8 @@ def test_bayesian_network(device, likelihood, posterior):
     assert network.predict(x, num_draws=4, matrices=not is_real).epistemic.device == device
 
 
-def test_the_pretend_gpu_notices_mixing_and_waiting():
+@pytest.mark.cpu
+def test_the_pretend_gpu_notices_mixing_waiting_and_bad_indices():
     with pretend_gpu() as operators:
         x = torch.ones(2).to(DEVICE)
         with pytest.raises(RuntimeError, match="same device"):
@@ -228,31 +377,19 @@ def test_the_pretend_gpu_notices_mixing_and_waiting():
         operators.waits.clear()
         assert x.sum().item() == 2
         assert len(operators.waits) == 1
+        with pytest.raises(DeviceAssertion):
+            x[torch.arange(3).to(DEVICE)]
 
 
-class ImitatedGraph:
-    """Like a CUDA graph, it reads and writes only the tensors that it saw while capturing."""
-
-    def __init__(self, captured):
-        self.captured = captured
-
-    def replay(self):
-        results = self.captured.function(*self.captured.inputs)
-        torch._foreach_copy_(list(self.captured.outputs), list(results))
-
-
+@pytest.mark.cpu
 def test_a_captured_step_takes_the_same_steps(monkeypatch):
-    def imitate(captured):
-        captured.outputs = [x.clone() for x in captured.function(*captured.inputs)]
-        return ImitatedGraph(captured)
-
     y = torch.tensor(4.0)
     wanted = fit(two_modes, y, num_steps=20, compile="trace")
     monkeypatch.setattr(step, "can_capture", lambda device: True)
     refused = fit(two_modes, y, num_steps=20, compile="trace")
     assert "traced, with no CUDA graph as it computes on the CPU" in refused.execution
     monkeypatch.setattr(step.Traced, "uses_the_host", property(lambda _: False, lambda *_: None))
-    monkeypatch.setattr(capture.Captured, "capture", imitate)
+    monkeypatch.setattr(capture.Captured, "capture", imitate_capture)
     result = fit(two_modes, y, num_steps=20, compile="trace")
     assert result.execution.startswith("traced, as a CUDA graph")
     assert result.losses == refused.losses == wanted.losses

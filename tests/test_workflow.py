@@ -153,15 +153,15 @@ def test_a_guide_with_dropout_is_left_to_pyro():
 
 
 def test_annotations_may_name_what_only_a_type_checker_imports():
-    def model(y: OnlyWhenChecking = None) -> Unimported:  # noqa: F821
+    def model(x, y: OnlyWhenChecking = None) -> Unimported:  # noqa: F821
         mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
-        with pyro.plate("rows", 1):
-            pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(mu * x, 1.0), obs=y)
 
-    y = torch.tensor([3.0])
-    assert_moments(fit(model, y).predict(10_000, None)["y"], 1.5, 1.5**0.5)
-    assert_moments(fit(model, batches=[y, y]).sample(10_000)["mu"], 2.0, 3**-0.5)
-    assert AutoFlow(model).median(y)["mu"] == pytest.approx(1.5, abs=0.05)
+    x, y = torch.ones(1), torch.tensor([3.0])
+    assert_moments(fit(model, x, y).predict(10_000, x)["y"], 1.5, 1.5**0.5)
+    assert_moments(fit(model, batches=[(x, y), (x, y)]).sample(10_000)["mu"], 2.0, 3**-0.5)
+    assert AutoFlow(model).median(x, y)["mu"] == pytest.approx(1.5, abs=0.05)
 
 
 @pytest.mark.parametrize("kind", [autoguide.AutoNormal, AutoFlow])

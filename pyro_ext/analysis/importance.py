@@ -18,7 +18,7 @@ def pareto_k(log_ratios: Tensor) -> float:
     The fit is Zhang and Stephens's (2009) mean over a grid of scales. Weights have a finite
     variance below 0.5, and are of little use above 0.7. Equal weights give ``-inf``.
     """
-    size = math.ceil(min(0.2 * len(log_ratios), 3 * math.sqrt(len(log_ratios))))
+    size = min(len(log_ratios) // 5, math.isqrt(9 * len(log_ratios)))
     top = log_ratios.double().topk(size + 1).values.flip(0)
     excess = (top[1:] - top[-1]).exp() - (top[0] - top[-1]).exp()
     excess = excess[excess > 0]

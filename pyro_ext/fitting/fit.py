@@ -9,6 +9,7 @@ from pyro.infer import ELBO
 from torch.utils.data import DataLoader
 
 from .. import ranks
+from ..devices import Device
 from ..frame.search import Frame, find_frame
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior
@@ -42,6 +43,7 @@ def fit(
     compile: Compile = "auto",
     checkpoint: str | PathLike[str] | None = None,
     distributed: bool = True,
+    device: Device | None = None,
 ) -> FitResult:
     """Fit the posterior of ``model(*args, **model_kwargs)``, and learn the model's parameters.
 
@@ -66,6 +68,8 @@ def fit(
         checkpoint: A file that the fit is saved to as it goes, and taken up from if it exists.
         distributed: Whether the ranks of a ``torch.distributed`` job share this fit. Each must then
             make the same call, with all of the data.
+        device: Where to fit, such as ``"cuda"``. The arguments move there, and batches as they
+            come. By default a fit follows its data, and batches follow the model's modules.
 
     >>> import pyro, pyro.distributions as dist
     >>> def model(y):
@@ -80,9 +84,10 @@ def fit(
     if batches is None and args and isinstance(args[0], DataLoader):
         raise TypeError("Pass a DataLoader as fit(model, batches=loader).")
     seed, saved = given_or_drawn(seed), Checkpoint(checkpoint)
-    program = Program(model, args, dict(model_kwargs or {}))
     with ranks.together(distributed), seeded(ranks.agreed(seed)), torch.inference_mode(False):
+        program = Program(model, args, dict(model_kwargs or {})).to(device)
         feed = None if batches is None else Feed(program, batches)
+        program = program if feed is None else feed.shared
         share_parameters(program if feed is None else feed.program)
         if (rows := rows_of_a_flow(program, feed)) is not None:
             with progress_bar(progress) as bar:
@@ -96,6 +101,7 @@ def fit(
                 batches=feed,
                 guide=guide,
                 loss=loss,
+                device=program.chosen_device,
             )
             left = None if num_steps is None else max(0, num_steps - len(result._outcome.losses))
             if left == 0 or (left is None and result.converged):

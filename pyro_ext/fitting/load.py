@@ -9,10 +9,11 @@ from pyro.infer import ELBO
 from torch import Tensor
 
 from ..analysis.assessment import Assessment
+from ..devices import Device
 from ..frame.rows import settle_rows
 from ..guides.base import FramedGuide
 from ..guides.posterior import FramedPosterior, Posterior
-from ..joint.batches import Batches
+from ..joint.batches import Batches, Feed
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Parameter, Program, seeded
 from ..joint.row_joint import RowJoint
@@ -31,6 +32,7 @@ def load(
     batches: Batches | None = None,
     guide: Any = None,
     loss: ELBO | None = None,
+    device: Device | None = None,
 ) -> FitResult:
     """Read a result that ``FitResult.save`` wrote, and give the model its learned parameters.
 
@@ -43,6 +45,7 @@ def load(
         guide: A new guide like the one that was fitted. Needed only if that one had code of your
             own, or was not one of this package's.
         loss: Likewise for the loss, to resume with one of Pyro's or your own.
+        device: As for ``fit``. It need not be the one that the result was fitted on.
     """
     check_pair(model, guide, loss)
     saved = archive.read(path)
@@ -60,7 +63,10 @@ def load(
             saved["num_particles"], **saved["loss"]["options"]
         )
     with seeded(0), torch.inference_mode(False):
-        program = Program(model, args, dict(model_kwargs or {}))
+        program = Program(model, args, dict(model_kwargs or {})).to(device)
+        if batches is not None:
+            batches = batches if isinstance(batches, Feed) else Feed(program, batches)
+            program = batches.shared
         if isinstance(guide, FramedGuide):
             joint = guide.joint_for(program, batches, saved["guide"]["state"])
         elif saved.get("by_rows"):

@@ -65,6 +65,7 @@ class Replay:
         self.capture = ""
         """What came of capturing this mode as a CUDA graph, if that was tried."""
         self.restraint = "the quickest way for so many steps"
+        self.steps, self.eager_steps = 0, 0
 
     def own_inputs(self) -> list[Tensor]:
         """Fresh noise, and every other tensor that changes between steps, bar the batch's."""
@@ -84,6 +85,8 @@ class Replay:
 
     def evaluate_on(self, batch: Batch | None) -> Sequence[Tensor]:
         is_usual = batch is None or (self.usual is not None and batch.is_like(self.usual))
+        self.steps += 1
+        self.eager_steps += self.mode == "eager" or not is_usual
         with torch.no_grad():
             return (self.function if is_usual else self._advance)(*self._inputs(batch))
 
@@ -107,12 +110,17 @@ class Replay:
 
     def describe(self) -> str:
         """The mode, and what kept the step from a faster one."""
-        return f"{self.mode}{self.capture}: {self.obstacle or self.restraint}"
+        quick, how, excuse = self.steps - self.eager_steps, str(self.mode), self.capture
+        if isinstance(self.function, Captured):
+            quick, how, excuse = self.function.replays, self.mode + self.capture, ""
+        if self.mode != "eager" and quick < self.steps:
+            how += f" in {100 * quick // self.steps}% of the steps"
+        return f"{how}{excuse}: {self.obstacle or self.restraint}"
 
     def _switch(self, mode: Mode) -> None:
         try:
             with seeded(0):  # The fit's own random numbers are then the same in every mode.
-                first, second = self._examples()
+                first, second = itertools.islice(self._examples(), 2)
                 if self.graph is None:
                     candidate: TensorFunction = Traced(self._advance, self._inputs(first))
                 else:
@@ -133,26 +141,31 @@ class Replay:
             if ranks.size() > 1:
                 raise RuntimeError("it waits for other ranks")
             with seeded(0):
-                first, second = map(self._inputs, self._examples())
-                candidate = Captured(self.function, first, second)
-                verify(candidate, self._advance, second)
+                examples = [self._inputs(batch) for batch in self._examples()]
+                candidate = Captured(self.function, examples)
+                verify(candidate, self._advance, examples[-1])
         except Exception as failure:  # The same kernels then run one by one.
             self.capture = f", with no CUDA graph as {first_line(failure)}"
             return
-        self.function, self.capture = candidate, ", as a CUDA graph"
+        self.function, self.capture, candidate.replays = candidate, ", as a CUDA graph", 0
 
-    def _examples(self) -> tuple[Batch | None, Batch | None]:
-        """Two batches of one shape."""
+    def _examples(self) -> Iterator[Batch | None]:
+        """Two or more batches of one shape."""
         self.stream = None  # A loader with lasting workers has only one iterator.
-        seen = [self.usual] if self.usual else []
+        seen, usual = list[Batch](), self.usual
+        if usual is not None:
+            yield usual
         for batch in itertools.islice(self.new_stream(), MOST_EXAMPLES):
             if batch is None:
-                return None, None
-            for earlier in seen:
-                if batch.is_like(earlier):
-                    return earlier, batch
-            seen += [] if self.usual else [batch]
-        raise ValueError("each batch differs in its shapes or in what is not a tensor")
+                yield from (None, None)
+                return
+            if usual is None and (usual := next(filter(batch.is_like, seen), None)):
+                yield usual
+            if usual is not None and batch.is_like(usual):
+                yield batch
+            seen.append(batch)
+        if usual is None or not any(map(usual.is_like, seen)):
+            raise ValueError("each batch differs in its shapes or in what is not a tensor")
 
     def _compiling_pays(self, steps: int) -> bool:
         assert self.graph is not None

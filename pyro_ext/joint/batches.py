@@ -1,15 +1,19 @@
 """A model's rows, served in batches: at random for steps, or all in order for exact sums."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
+from ..devices import moved
 from .program import Program
+from .survey import device_of_modules
 
 BATCH_SIZE = 100
 MOST_KEPT_BYTES = 2**30
@@ -202,7 +206,10 @@ class Table(Rows):
 
 
 class Feed(Rows):
-    """The user's own batches, each of which comes before ``program``'s arguments."""
+    """The user's own batches, each of which comes before ``program``'s arguments.
+
+    They move to the program's chosen device, or else from the CPU to that of the model's modules.
+    """
 
     def __init__(self, program: Program, batches: Iterable[Any]) -> None:
         if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
@@ -213,14 +220,17 @@ class Feed(Rows):
         self.shared = program
         self.kept: list[Program] | None = []
         """The batches in order, unless they are too large to keep."""
-        counts, size, is_single_use = [], 0, isinstance(batches, Iterator)
-        for call in map(self._call, _in_order(batches)):
+        counts, size, is_single_use = list[int](), 0, isinstance(batches, Iterator)
+        for batch in _in_order(batches):
+            if not counts and program.chosen_device is None:
+                self._follow_the_modules(self._call(batch))
+            call = self._call(batch)
             counts.append(self.rows_in(call))
             size += sum(column.nbytes for column in self._columns(call).values())
             if size > MOST_KEPT_BYTES or len(counts) > MOST_KEPT_BATCHES:
                 self.kept = None
             if self.kept is not None:
-                self.kept.append(call)
+                self.kept.append(self._copy_of(call, self.kept[:1]))
             elif is_single_use:
                 raise ValueError(
                     "batches can be read only once, and is endless or holds over "
@@ -284,7 +294,29 @@ class Feed(Rows):
         program = self.program.with_leaves(leaves)
         return Table(program, self.cut, self.count, self.batch_size, self.weight, feed)
 
+    def _copy_of(self, call: Program, others: list[Program]) -> Program:
+        """A reader may fill one buffer for each batch. What ``others`` hold too is shared."""
+        columns, shared = self._columns(call), set(map(id, self.shared.leaves()[0]))
+        known = [*other.leaves()[0] for other in others]
+
+        def copy(position: int, leaf: Any) -> Any:
+            if id(leaf) in shared or not isinstance(leaf, Tensor | np.ndarray):
+                return leaf
+            for twin in () if position in columns else known:
+                if _is_constant(leaf, twin):
+                    return twin
+            return leaf.clone() if isinstance(leaf, Tensor) else leaf.copy()
+
+        return call.with_leaves(itertools.starmap(copy, enumerate(call.leaves()[0])))
+
+    def _follow_the_modules(self, call: Program) -> None:
+        device = device_of_modules(call) if call.device.type == "cpu" else call.device
+        if device is not None and device.type != "cpu":
+            self.shared = self.shared.to(device)
+
     def _call(self, batch: Any) -> Program:
+        if self.shared.chosen_device is not None:
+            batch = moved(batch, self.shared.chosen_device, pin=True)
         program = replace(self.shared, keywords=self.shared.kwargs)
         if isinstance(batch, Mapping):
             call, parts = replace(program, kwargs={**batch, **program.kwargs}), batch
@@ -324,6 +356,8 @@ Batches = Iterable[Any] | Feed
 
 
 def _is_constant(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
     return _alike(a, b) and (not torch.is_tensor(a) or torch.equal(a, b))
 
 

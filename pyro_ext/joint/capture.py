@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -13,16 +13,14 @@ WARM_UP_CALLS = 3
 
 
 class Captured:
-    """An input that both examples share is read where it lives. The others are copied in."""
+    """An input that all examples share is read where it lives. The others are copied in."""
 
     @torch.no_grad()
-    def __init__(
-        self, function: TensorFunction, first: Sequence[Tensor], second: Sequence[Tensor]
-    ) -> None:
-        self.function = function
-        self.stays = [one is other for one, other in zip(first, second, strict=True)]
+    def __init__(self, function: TensorFunction, examples: Sequence[Sequence[Tensor]]) -> None:
+        self.function, self.replays = function, 0
+        self.stays = [len(set(map(id, column))) == 1 for column in zip(*examples, strict=True)]
         self.inputs = [
-            x if stays else x.clone() for x, stays in zip(first, self.stays, strict=True)
+            x if stays else x.clone() for x, stays in zip(examples[0], self.stays, strict=True)
         ]
         if len({x.device for x in self.inputs}) > 1:
             raise RuntimeError("some of its data are not on the GPU")
@@ -37,9 +35,9 @@ class Captured:
             for _ in range(WARM_UP_CALLS):
                 self.function(*self.inputs)
             # A capture that meets a wait for the host spoils the stream, so look for one first.
-            with _refusing_to_wait():
+            with refusing_to_wait():
                 self.function(*self.inputs)
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with _capturing(graph, device):
                 self.outputs = self.function(*self.inputs)
         own.wait_stream(stream)
         return graph
@@ -56,6 +54,7 @@ class Captured:
         for own, given, _ in changed:
             own.copy_(given)
         self.graph.replay()
+        self.replays += 1
         # The next replay overwrites the graph's own.
         copies = [torch.empty_like(output) for output in self.outputs]
         torch._foreach_copy_(copies, list(self.outputs))
@@ -63,7 +62,25 @@ class Captured:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    """After a failure, torch leaves its allocator and its generator in capture mode."""
+    pool = torch.cuda.graph_pool_handle()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(device.index, pool)
+            with _capturing(torch.cuda.CUDAGraph(), device):  # One that ends well resets it.
+                torch.zeros(1, device=device)
+            raise
+
+
+@contextmanager
+def refusing_to_wait() -> Iterator[None]:
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")

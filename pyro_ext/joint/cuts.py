@@ -172,9 +172,9 @@ def batch_in(rows: Rows, program: Program, positions: torch.Tensor | None = None
     if isinstance(rows, Table) and is_own:
         program = replace(program, rows=rows.other_rows())
     if positions is None or not cut.is_indexed:
-        device = program.like().device
         # With replacement, which costs nothing for the rows that are not drawn.
         is_drawn = cut.is_indexed and count < size
-        positions = (torch.randint(size, (count,)) if is_drawn else torch.arange(count)).to(device)
+        with program.on_its_device():
+            positions = torch.randint(size, (count,)) if is_drawn else torch.arange(count)
     batch = cut.batch(program, count, size / count, positions)
     return batch if is_own else replace(batch, positions=None)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..devices import checked_indices
 from ..errors import UnsupportedModelError, first_line
 from .elimination import IntractableError
 from .evaluation import FlatEvaluation, changing_site, total
@@ -35,8 +36,8 @@ def plan_summation(program: Program, layout: Layout, point: Tensor) -> None:
                     "fixed support, and transform it afterwards."
                 )
     try:
-        enumerated = run(None)
-        _compare(enumerated, layout, run)
+        with checked_indices(program.device):
+            _compare(run(None), layout, run)
     except UnsupportedModelError:
         raise
     except (RuntimeError, ValueError, IndexError, KeyError, TypeError, AssertionError) as failure:

@@ -147,12 +147,15 @@ class Layout:
 
 def inspect(program: Program, init_loc_fn: InitFn | None = None) -> Layout:
     """Find the layout of a model, or refuse it."""
+    if program.device.type == "mps":
+        raise ValueError("Apple's MPS has no float64, which the search needs. Fit on the CPU.")
     inspector = _Inspector(program, init_loc_fn)
     try:
         return inspector.survey()
     except (RuntimeError, ValueError, IndexError) as failure:
         if "numpy() on Tensor that requires grad" in str(failure) and inspector.layout.latents:
             raise cut_gradient(list(inspector.layout.latents)) from failure
+        _refuse_mixed_devices(program, inspector.layout)
         if not inspector.batch_sizes:
             raise
     # The model is handed one minibatch of data, so its plates must keep their size.
@@ -167,7 +170,18 @@ def cut_gradient(suspects: list[str]) -> UnsupportedModelError:
     )
 
 
+def _refuse_mixed_devices(program: Program, layout: Layout) -> None:
+    for name, parameter in layout.parameters.items():
+        if parameter.leaf.device != program.device:
+            raise ValueError(
+                f"Parameter '{name}' is on {parameter.leaf.device}, and the data are on "
+                f"{program.device}. Move its module with .to(), or the data with fit's device=."
+            )
+
+
 class _Inspector(Visitor):
+    is_probe = True
+
     def __init__(
         self, program: Program, init_loc_fn: InitFn | None, minibatched: Collection[str] = ()
     ) -> None:

@@ -116,7 +116,7 @@ def on_other_rows(joint: RowJoint, args: tuple[Any, ...], kwargs: Mapping[str, A
         for name, value in (old.keywords or {}).items()
         if not (torch.is_tensor(value) and value.shape[:1] == (count,))
     }
-    program = Program(old.model, kwargs=keywords).called_with(args, kwargs)
+    program = Program(old.model, kwargs=keywords).to(old.chosen_device).called_with(args, kwargs)
     joint = joint.replace(program=program, rows=table_like(joint.rows, program), state=RowState())
     check_every_row(joint)
     return joint

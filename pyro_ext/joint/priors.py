@@ -1,5 +1,6 @@
 """What a prior says about where its latent lies, in unconstrained space."""
 
+import warnings
 from typing import Any
 
 import pyro.distributions as dist
@@ -36,6 +37,13 @@ def location_and_scale(fn: Distribution) -> tuple[Tensor, Tensor] | None:
     return None
 
 
+def draw_quietly(fn: Distribution, *shape: int) -> Tensor:
+    """torch's Wishart warns of every draw that it is singular."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Singular sample detected")
+        return fn.sample(shape)
+
+
 def typical_range(
     fn: Distribution, transform: Transform, like: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,7 +53,7 @@ def typical_range(
     vague prior can be absurd. A prior that cannot be sampled takes its dtype from ``like``.
     """
     try:
-        draws = transform.inv(fn.sample((PRIOR_DRAWS,)))
+        draws = transform.inv(draw_quietly(fn, PRIOR_DRAWS))
     except NotImplementedError:
         zeros = like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape))
         return zeros, torch.ones_like(zeros), zeros.new_empty(PRIOR_DRAWS, zeros.numel()).normal_()

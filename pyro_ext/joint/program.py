@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ..checks import require_count
+from ..devices import Device, checked_indices, moved, resolved
 from .densities import Message, site_mask
 from .supports import innermost
 
@@ -93,6 +94,16 @@ class Program:
 
     keywords: Mapping[str, Any] | None = None
     """The user's own ``kwargs``, once ``in_order`` has moved them."""
+    chosen_device: torch.device | None = None
+    """Where all arguments are moved to, if anywhere."""
+
+    def to(self, device: Device | None) -> Program:
+        """With its arguments on ``device``, and any that it is called with later."""
+        if device is None:
+            return self
+        device = resolved(device)
+        args, kwargs, keywords = moved((self.args, dict(self.kwargs), self.keywords), device)
+        return replace(self, args=args, kwargs=kwargs, keywords=keywords, chosen_device=device)
 
     def run(self, visitor: Visitor, validate: bool = False) -> None:
         """Run the model once, hidden from any handlers around the caller."""
@@ -101,6 +112,7 @@ class Program:
             with (
                 pyro.validation_enabled(validate),
                 self.on_its_device(),
+                checked_indices(self.device) if visitor.is_probe else nullcontext(),
                 visitor.whole_plates(),
                 poutine.block(),
                 visitor.outer_handler(),
@@ -145,6 +157,8 @@ class Program:
 
     def called_with(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Program:
         """New ``args``, if any, replace the old. Keywords hold unless they are given again."""
+        if self.chosen_device is not None:
+            args, kwargs = moved((args, dict(kwargs)), self.chosen_device)
         if not args:
             bound = self.signature.bind_partial(*self.args)
             named = {name: value for name, value in kwargs.items() if name in bound.arguments}
@@ -171,13 +185,13 @@ class Program:
 
     @cached_property
     def device(self) -> torch.device:
-        """That of the data, if any are on an accelerator."""
+        """The chosen one, or else that of the data, if any are on an accelerator."""
         away = (x.device for x in self.leaves()[0] if torch.is_tensor(x) and not x.is_cpu)
-        return next(away, torch.get_default_device())
+        return self.chosen_device or next(away, torch.get_default_device())
 
     def on_its_device(self) -> Any:
         """Within this, numbers in the model, as in ``Normal(0.0, 1.0)``, land beside its data."""
-        return nullcontext() if self.device.type == "cpu" else self.device
+        return nullcontext() if self.device == torch.get_default_device() else self.device
 
     def with_leaves(self, leaves: Iterable[Any]) -> Program:
         args, kwargs = tree_unflatten(leaves, self.leaves()[1])
@@ -199,6 +213,8 @@ class Visitor(Messenger):
     """
 
     program: Program
+    is_probe = False
+    """Whether the run may well fail, as on rows that the model was not written for."""
 
     def __init__(
         self, parameters: Mapping[str, Parameter], minibatched: Collection[str] = ()

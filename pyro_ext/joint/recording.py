@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..devices import Operators
 
 aten = torch.ops.aten
 
@@ -61,7 +62,7 @@ def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Operators):
     def __init__(self) -> None:
         super().__init__()
         self.graph = Graph()
@@ -70,10 +71,6 @@ class _Recorder(TorchDispatchMode):
         self.has_written_a_constant = False
         self.constants: dict[str, Any] = {}
         self.known: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it begins by importing it, which takes a second.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

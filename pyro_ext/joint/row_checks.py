@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..devices import checked_indices
 from ..errors import UnsupportedModelError, first_line
 from .batches import Batch, Rows, Table
 from .densities import Message
@@ -41,7 +42,7 @@ def row_joint(
     )
     check_every_row(joint)
     try:
-        with seeded(0):
+        with seeded(0), checked_indices(example.program.device):
             joint = _with_dependence(joint, is_fed)
     except NotByRowsError:
         raise
@@ -149,6 +150,8 @@ def not_independent(joint: RowJoint) -> NotByRowsError:
 
 class _Checker(Visitor):
     """The inspection saw the data of only a few rows."""
+
+    is_probe = True
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout.parameters)

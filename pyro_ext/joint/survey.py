@@ -1,14 +1,17 @@
 """A quick look at a model's plates, on no more rows than it asks for."""
 
 import math
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
+import pyro
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..flows.density import FlowDistribution
 from ..tensors import broadcast_shapes
 from .densities import Message
+from .priors import draw_quietly
 from .program import Finished, Parameter, Program, Visitor, forked
 from .supports import bijection_onto, elementary_support, innermost
 
@@ -46,6 +49,8 @@ class Site(NamedTuple):
 
 class Survey(Visitor):
     """With ``until``, the run ends at the first site of that plate. Likewise ``until_latent``."""
+
+    is_probe = True
 
     def __init__(
         self, program: Program, until: str | None = None, until_latent: bool = False
@@ -90,7 +95,7 @@ class Survey(Visitor):
             return self._note(site, "discrete", fn.sample())
         transform = bijection_onto(fn)
         try:
-            zeros = torch.zeros_like(transform.inv(fn.sample()))
+            zeros = torch.zeros_like(transform.inv(draw_quietly(fn)))
         except NotImplementedError:
             shape = transform.inverse_shape(fn.batch_shape + fn.event_shape)
             zeros = self.program.like().new_zeros(shape)
@@ -123,3 +128,22 @@ class Survey(Visitor):
         if self.until in dims and kind != "deterministic":
             raise Finished
         return value
+
+
+def device_of_modules(program: Program) -> torch.device | None:
+    """Where the model's own weights are, or those of the first module that it registers."""
+    owner = getattr(program.model, "__self__", program.model)
+    for weights in owner.parameters() if isinstance(owner, nn.Module) else ():
+        return weights.device
+    found: list[torch.device] = []
+
+    class UntilModule(Survey):
+        def _pyro_param(self, site: Message) -> None:
+            if any(isinstance(weights, nn.Parameter) for weights in site["args"][1:2]):
+                found.append(site["args"][1].device)
+                raise Finished
+
+    # In a store of its own, or a pyro.param before that module would stay on the wrong device.
+    with pyro.get_param_store().scope(), suppress(*MISFITS):
+        UntilModule(program)
+    return next(iter(found), None)

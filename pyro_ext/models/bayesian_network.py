@@ -187,7 +187,8 @@ class BayesianNetwork(Resizable):
         data = [] if x is None and y is None else [x, y]
         if batch_size is None and torch.is_tensor(x):
             batch_size = max(1, min(BATCH_ROWS, BATCH_ELEMENTS // math.prod(x.shape[1:])))
-        rows = rows_of(Program(self.forward, tuple(data)), batches, batch_size or BATCH_ROWS)
+        program = Program(self.forward, tuple(data)).to(self._like.device)
+        rows = rows_of(program, batches, batch_size or BATCH_ROWS)
         for pair in _pairs(rows):
             for name, tensor in zip("xy", pair, strict=True):
                 _require_finite(name, tensor)
@@ -206,7 +207,9 @@ class BayesianNetwork(Resizable):
         self.eval()
         if guide is not None:
             fed, model = list(_pairs(rows)) if isinstance(rows, Feed) else None, self.frozen_model
-            self.result = fit(model, *data, batches=fed, guide=guide(model), loss=loss, **options)
+            self.result = fit(
+                model, *program.args, batches=fed, guide=guide(model), loss=loss, **options
+            )
             draws = self.result.sample(GUIDE_DRAWS, sites=self.posterior.names)
             tables = [draws[name].reshape(GUIDE_DRAWS, -1) for name in self.posterior.names]
             self.guide_draws = torch.cat(tables, 1)

@@ -10,6 +10,7 @@ import torch
 from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
+from ..devices import moved
 from ..fitting.networks import BATCH_SIZE, minimise, rows_of
 from ..guides.state import in_mode
 from ..joint.program import Program, seeded, signature_of
@@ -26,6 +27,10 @@ def register(name: str, module: nn.Module) -> None:
     with warnings.catch_warnings():  # Pyro warns of each tensor that is not learned.
         warnings.filterwarnings("ignore", ".*requires_grad=False")
         pyro.module(name, module)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters(), torch.empty(0)).device
 
 
 def train(
@@ -48,11 +53,10 @@ def train(
             if isinstance(batches, Iterator):
                 batches = itertools.chain(first, batches)
         for batch in first:
-            _try_on(loss, batch)
+            _try_on(loss, moved(batch, device_of(module)))
     with pyro.validation_enabled(False), in_mode(module, training=True):
-        return minimise(
-            loss, module, rows_of(Program(loss, tuple(data)), batches, batch_size), **options
-        )
+        program = Program(loss, tuple(data)).to(device_of(module))
+        return minimise(loss, module, rows_of(program, batches, batch_size), **options)
 
 
 def _try_on(loss: Callable[..., Estimate], batch: Any) -> None:

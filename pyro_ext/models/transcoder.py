@@ -16,7 +16,7 @@ from ..guides.state import in_mode
 from ..objectives.base import Estimate
 from .free_energy import FreeEnergy, estimate_free_energy
 from .rows import is_dirac, over_rows, prior_for, require_rows, require_shape, typical_value
-from .training import register, train
+from .training import device_of, register, train
 
 STORE_NAME = "transcoder"
 
@@ -167,7 +167,7 @@ class VariationalTranscoder(nn.Module):
         require_number("kl_weight", kl_weight)
         require_number("anneal", anneal, most=1)
         data = [] if y is None and x is None else _paired(y, x)
-        step = torch.ones((), dtype=torch.float32)
+        step = torch.ones((), dtype=torch.float32, device=device_of(self))
 
         def loss(y: Tensor, x: Tensor | None = None) -> Estimate:
             weight = kl_weight * (step / max(anneal * num_steps, 1)).clamp(max=1)
