@@ -8,6 +8,7 @@ one seed in a million.
 import pyro
 import pyro.distributions as dist
 import torch
+from torch.utils.data import DataLoader
 
 import pyro_ext
 from pyro_ext.joint.log_joint import LogJoint
@@ -25,6 +26,21 @@ FLOW_GUIDES = [
 
 def fit(model, *args, seed=0, **options):
     return pyro_ext.fit(model, *args, seed=seed, progress=False, **options)
+
+
+def fixed_normal(generator, *shape, **options):
+    """The same numbers on every device. ``generator`` is one of the CPU's, or a seed."""
+    if isinstance(generator, int):
+        generator = torch.Generator().manual_seed(generator)
+    draws = torch.randn(shape, generator=generator, device="cpu", **options)
+    return draws.to(torch.get_default_device())
+
+
+def shuffling_loader(*args, **options):
+    """Under another default device, torch's sampler needs a generator there."""
+    device = torch.get_default_device()
+    generator = None if device.type == "cpu" else torch.Generator(device).manual_seed(0)
+    return DataLoader(*args, shuffle=True, generator=generator, **options)
 
 
 def joint_of(model, *args):

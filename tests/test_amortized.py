@@ -6,11 +6,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from helpers import assert_moments, fit, perturb
+from helpers import assert_moments, fit, fixed_normal, perturb, shuffling_loader
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
 
 import pyro_ext
 from pyro_ext import AutoAmortized, UnsupportedModelError
@@ -23,7 +22,7 @@ from pyro_ext.joint.program import Program, seeded
 LOADINGS = torch.tensor([[1.5, 1.0], [0.5, 1.2], [-0.3, 0.8]])
 MARGINAL = dist.MultivariateNormal(torch.zeros(3), LOADINGS @ LOADINGS.T + 0.49 * torch.eye(3))
 COVARIANCE = (torch.eye(2) + LOADINGS.T @ LOADINGS / 0.49).inverse()
-X = torch.randn(430, 3, generator=torch.Generator().manual_seed(0)) @ MARGINAL.scale_tril.T
+X = fixed_normal(0, 430, 3) @ MARGINAL.scale_tril.T
 X, NEW = X[:420], X[420:]
 FLOWS = ["gaussian", "planar", "radial", "nice", "realnvp", "glow"]
 
@@ -100,7 +99,7 @@ def test_each_rows_density_inverts_and_has_the_carried_score(family):
 
 
 def test_default_fit_converges_and_the_result_does_all_that_others_do(tmp_path):
-    result = fit(linear, batches=DataLoader(X, 64, shuffle=True), guide=AutoAmortized(linear))
+    result = fit(linear, batches=shuffling_loader(X, 64), guide=AutoAmortized(linear))
     assert result.converged
     assert result.diagnose().is_good
     assert abs(result.diagnose().elbo - MARGINAL.log_prob(X).sum()) < 5

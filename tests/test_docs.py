@@ -56,6 +56,7 @@ def test_the_first_tutorial(tmp_path):
     assert (tmp_path / "eight_schools.png").stat().st_size > 10_000
 
 
+@pytest.mark.network
 def test_the_readme_runs_on_an_installed_wheel(tmp_path):
     """pip builds the wheel from the last commit, by its git URL."""
     pip = [sys.executable, "-m", "pip", "--quiet"]

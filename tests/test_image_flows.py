@@ -6,10 +6,9 @@ import pyro.distributions as dist
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_moments, fit, perturb
+from helpers import assert_moments, fit, perturb, shuffling_loader
 from pyro.infer import SVI, Trace_ELBO
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
 
 import pyro_ext
 from benchmarks.cases.deblurring import deblurring
@@ -137,7 +136,7 @@ def test_fit_stops_by_itself_at_the_true_density(fed):
     truth = dist.MultivariateNormal(torch.tensor([50.0, -2]), torch.tensor([[9, 2.7], [2.7, 1]]))
     flow, x, fresh = small(flows.Glow, 2), truth.sample((3000,)), truth.sample((5000,))
     model = likelihood_of(flow)
-    result = fit(model, batches=DataLoader(x, 128, shuffle=True)) if fed else fit(model, x)
+    result = fit(model, batches=shuffling_loader(x, 128)) if fed else fit(model, x)
     assert result.converged
     assert "gain no more" in repr(result)
     assert abs((truth.log_prob(fresh) - flow().log_prob(fresh)).mean()) < 0.03

@@ -7,20 +7,19 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from helpers import assert_moments, fit
+from helpers import assert_moments, fit, fixed_normal, shuffling_loader
 from pyro import poutine
 from pyro.infer import Predictive, Trace_ELBO
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
 
 import pyro_ext
 from pyro_ext.joint import planning
 from pyro_ext.joint.planning import large_joint
 from pyro_ext.joint.program import Program
 
-Y = torch.randn(60, 3, generator=torch.Generator().manual_seed(0)) * 1.5 + 1
+Y = fixed_normal(0, 60, 3) * 1.5 + 1
 COUNTS = Y[:, 0].abs().round()
-LOADINGS = torch.randn(5, 3, generator=torch.Generator().manual_seed(1))
+LOADINGS = fixed_normal(1, 5, 3)
 SEEN = torch.arange(3) < torch.arange(60)[:, None] % 4
 
 
@@ -147,7 +146,7 @@ def skewed_moments(counts):
 
 def test_skewed_rows_keep_their_order_under_a_shuffling_loader(tmp_path):
     counts = COUNTS[:13]
-    result = fit(skewed, batches=DataLoader(counts, 5, shuffle=True))
+    result = fit(skewed, batches=shuffling_loader(counts, 5))
     draws = result.sample(10_000, seed=0)
     assert result.converged
     for name, moments in zip(("scale", "rate"), skewed_moments(counts), strict=True):

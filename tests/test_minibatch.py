@@ -7,14 +7,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from helpers import assert_moments, fit, joint_of
+from helpers import assert_moments, fit, fixed_normal, joint_of, shuffling_loader
 from hypothesis import given
 from hypothesis import strategies as st
 from pyro import poutine
 from pyro.infer import SVI, Predictive
 from pyro.infer.autoguide import AutoNormal
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import pyro_ext
 from pyro_ext import UnsupportedModelError
@@ -25,8 +25,8 @@ from pyro_ext.joint.program import Program
 
 ROWS = 203
 GENERATOR = torch.Generator().manual_seed(0)
-X = torch.randn(ROWS, 2, generator=GENERATOR) + torch.linspace(0, 2, ROWS)[:, None]
-Y = X @ torch.tensor([1.0, -2.0]) + torch.randn(ROWS, generator=GENERATOR)
+X = fixed_normal(GENERATOR, ROWS, 2) + torch.linspace(0, 2, ROWS)[:, None]
+Y = X @ torch.tensor([1.0, -2.0]) + fixed_normal(GENERATOR, ROWS)
 COVARIANCE = (torch.eye(2) + X.T @ X).inverse()
 MEAN, SD = COVARIANCE @ X.T @ Y, COVARIANCE.diag().sqrt()
 
@@ -104,7 +104,7 @@ def pairs(size=50):
 
 
 def loader(**options):
-    return DataLoader(TensorDataset(X, Y), 50, shuffle=True, **options)
+    return shuffling_loader(TensorDataset(X, Y), 50, **options)
 
 
 SUBSAMPLED = [indexed, by_subsample, draws_its_rows, nested, two_data_sets]

@@ -137,7 +137,7 @@ def test_a_change_between_steps_is_seen_at_once(scenario):
     assert both_ways(scenario).execution == "traced"
 
 
-@pytest.mark.parametrize("count", [lambda y: len(y[y > 0]), lambda y: float(y.numpy().sum())])
+@pytest.mark.parametrize("count", [lambda y: len(y[y > 0]), lambda y: float(y.cpu().numpy().sum())])
 def test_what_python_learns_from_the_data_keeps_a_step_eager(count):
     def model(y):
         pyro.sample("z", dist.Gumbel(0.0, 1.0 + count(y)))

@@ -284,7 +284,7 @@ REFUSALS = {
     r"x has shape \(3,\)": lambda: built().free_energy(X, X[:, 0]),
     r"x has shape \(1, 1\)": lambda: built().model(X, X[:1]),
     "same number of rows": lambda: fit(built(), X, X[:2]),
-    "y must be a tensor": lambda: fit(built(), X.numpy()),
+    "y must be a tensor": lambda: fit(built(), X.cpu().numpy()),
     "as tensors or as batches": lambda: fit(built()),
     "must hold just y and x": lambda: fit(built(), batches=[(X, X, X)]),
     "kl_weight": lambda: fit(built(), X, kl_weight=-1),

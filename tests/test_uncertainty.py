@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import fixed_normal
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -13,7 +14,7 @@ SEEDS = st.integers(0, 2**31)
 
 
 def random(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return fixed_normal(seed, *shape, dtype=torch.float64)
 
 
 @given(SHAPES, SEEDS, st.integers(1, 4))

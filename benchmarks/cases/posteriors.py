@@ -238,7 +238,8 @@ def score(draws: dict[str, Any], reference: dict[str, np.ndarray]) -> float:
     A parameter's error is the Wasserstein-1 distance of its marginal, in reference standard
     deviations. A pair's error is that of its correlation. Pass 10,000 draws.
     """
-    ours = np.hstack([np.asarray(draws[site]).reshape(len(draws[site]), -1) for site in reference])
+    found = [x.cpu() if torch.is_tensor(x := draws[site]) else x for site in reference]
+    ours = np.hstack([np.asarray(x).reshape(len(x), -1) for x in found])
     gold = np.hstack(list(reference.values()))
     if not np.isfinite(ours).all():
         return float("inf")

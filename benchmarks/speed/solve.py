@@ -18,7 +18,6 @@ IN_FULL = (OURS, NUMPYRO_NUTS)
 def _measure(name, method, seed, limit, options):
     case = catalogue.load(name, options)
     draws, seconds = timed(METHODS[method].prepare(name, case, seed), limit)
-    draws = {site: x.cpu() if hasattr(x, "cpu") else x for site, x in draws.items()}
     error = score(draws, case.reference)
     return {"seconds": seconds} | ({"error": error} if math.isfinite(error) else {})
 
