@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from .. import ranks
 from ..analysis.assessment import Assessment
-from ..frame.search import Frame
+from ..frame.search import UNCOUNTED, Frame
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior
@@ -22,6 +22,7 @@ from .step import Compile
 from .training import Training
 
 LARGEST_QUADRATURE_ERROR = 0.1
+EVIDENCE_SLACK = 2.0
 
 
 @dataclass
@@ -81,7 +82,12 @@ def train(
         loss.bind(posterior)
         ending, training.parameters_settled = "it was interrupted", False
     if frame and isinstance(posterior, WrittenPosterior):
-        posterior.missed_modes.fill_(frame.missed_modes + (not posterior.covers_the_modes(frame)))
+        # The checks pass on any one mode, but the evidence there falls short of the frame's bound.
+        best = training.best
+        is_astray = best.is_good and best.elbo + best.kl < frame.elbo - EVIDENCE_SLACK
+        posterior.missed_modes.fill_(
+            frame.missed_modes or int(is_astray or not posterior.covers_the_modes(frame))
+        )
     return _outcome(training, _known_fault(posterior), ending, bar)
 
 
@@ -153,6 +159,8 @@ def _known_fault(posterior: Posterior) -> str | None:
             return f"some rows have several modes in site '{name}', and the guide misses some"
         if state.error > LARGEST_QUADRATURE_ERROR:
             return f"integrating out site '{name}' may move the others by {state.error:.2g} sd"
+    if posterior.missed_modes == UNCOUNTED:
+        return "the search was still finding new modes when it ended, so the mass may lie elsewhere"
     if posterior.missed_modes:
         return "the posterior has several modes, and the guide misses some"
     if isinstance(posterior, WrittenPosterior) and posterior.written.point_estimates:

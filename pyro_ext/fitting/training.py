@@ -13,6 +13,7 @@ from ..analysis.assessment import ROUGH_KL, TOLERATED_FAILURES, Assessment, rewe
 from ..families.explicit import ExplicitFamily
 from ..flows.convolution import ConvConditioner
 from ..guides.posterior import Posterior, Target
+from ..joint.program import forked
 from ..losses.base import Loss
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, assign
 from .step import Compile, Step
@@ -87,7 +88,7 @@ class Training:
                 self._begin()
             failed_before = self.culprit is not None
             progress = self.round(steps)
-            if progress < SLOW and self._heed_jumps():
+            if progress < SLOW and not self.best.is_good and self._heed_jumps():
                 idle_rounds, progress = 0, 1.0
                 continue
             if failed_before and self.culprit is not None:
@@ -108,6 +109,8 @@ class Training:
             return 0.0
         if self.losses:
             self.posterior.settle()
+        else:
+            self._heed_jumps()
         self._descend(self.step, steps, self.rate)
         gain = self._accept(self._assess())
         if gain is None:
@@ -194,8 +197,9 @@ class Training:
 
     def _heed_jumps(self) -> bool:
         """If the density turns out to jump, start again with a gradient that can see it."""
-        if self.best.is_good or not self.posterior.look_for_jumps():
-            return False
+        with forked():
+            if not self.posterior.look_for_jumps():
+                return False
         self.loss.bound = ()
         self.loss.bind(self.posterior)
         self.best, self.culprit, self.rate = self._assess(), None, self.first_rate

@@ -21,9 +21,21 @@ class Summits(NamedTuple):
     """Rough standard deviations, from the curvature met on the way."""
     settled: Tensor
 
+    def subset(self, rows: Tensor | slice) -> Summits:
+        return Summits(*(part[rows] for part in self))
 
-def maximise(function: ValueAndScore, starts: Tensor, scale: Tensor, iterations: int) -> Summits:
-    """Climb from each row of ``starts``. ``scale`` is a guess at the size of a sensible step."""
+    def joined(self, other: Summits) -> Summits:
+        both = Summits(*map(torch.cat, zip(self, other, strict=True)))
+        return both.subset(both.values.argsort(descending=True, stable=True))
+
+
+def maximise(
+    function: ValueAndScore, starts: Tensor, scale: Tensor, iterations: int, patient: bool = False
+) -> Summits:
+    """Climb from each row of ``starts``. ``scale`` is a guess at the size of a sensible step.
+
+    A ``patient`` climb expects its starts to differ, and waits for most of them to settle.
+    """
 
     def evaluate(points: Tensor) -> tuple[Tensor, Tensor]:
         values, gradients = function(points.to(starts.dtype))
@@ -60,7 +72,9 @@ def maximise(function: ValueAndScore, starts: Tensor, scale: Tensor, iterations:
         step = torch.where(accepted, torch.where(still_steep, 4 * step, 1.0), step * shrink)
         step = step.clamp(min=SMALLEST_STEP)
         settled = calm >= 3
-        if first_settled is None and settled[value.argmax()]:
+        if patient and not (settled[value.argmax()] and settled.sum() >= 0.75 * len(settled)):
+            first_settled = None
+        elif first_settled is None and settled[value.argmax()]:
             first_settled = iteration
         # Starts that lag the leader for long are seldom on their way to a better mode.
         if settled.all() or (first_settled is not None and iteration > 1.5 * first_settled + 5):

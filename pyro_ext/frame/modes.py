@@ -10,31 +10,92 @@ from ..families.family import ValueAndScore, value_and_score
 from ..joint.log_joint import LogJoint
 from .gaussian import GaussianFit, fit_gaussian
 from .lbfgs import Summits
-from .whitening import DenseWhitening, lower_factor
+from .whitening import MAX_DENSE_DIM, DenseWhitening, lower_factor
 
 SHALLOWEST_VALLEY = 0.2
 # A mode with less than this share of the heaviest one's mass is dropped.
 LIGHTEST_LOG_WEIGHT = math.log(1e-3)
 SWEEPS = 3
+MOST_MODES, MOST_MISSED_MASS = 24, 0.02
+# Past this many modes, a few and their relabellings are kept in one labelling each.
+MANY_COPIES, FEW_ORIGINALS = 8, 4
+NEIGHBOURS = 2
+
+
+def depth_of_interest(dim: int) -> float:
+    """A lower mode can hold as much mass by being wider, the more so in many dimensions."""
+    return 10 + dim
+
+
+def choose_modes(joint: LogJoint, summits: Summits) -> tuple[Summits, int]:
+    """The modes for a frame, and the number of others, if those hold mass."""
+    modes = summits.subset(summits.values.new_tensor(distinct_modes(joint, summits)).long())
+    if len(modes.values) > MANY_COPIES:
+        originals = modes.subset(relabellings(joint, modes).unique())
+        if (originals.values.softmax(0) > MOST_MISSED_MASS).sum() <= FEW_ORIGINALS:
+            modes = originals
+    most = MOST_MODES if summits.points.shape[1] <= MAX_DENSE_DIM else 1
+    others = modes.values.softmax(0)[most:]
+    return modes.subset(slice(most)), len(others) if others.sum() > MOST_MISSED_MASS else 0
 
 
 def distinct_modes(joint: LogJoint, summits: Summits) -> list[int]:
     """The highest summit, and each settled one that a valley parts from all those above it."""
     points, values = summits.points, summits.values
-    along = torch.linspace(0, 1, 7).to(points)[1:-1, None, None]
-    # A lower mode can hold as much mass by being wider, the more so in many dimensions.
-    open_ = summits.settled & (values > values[0] - 10 - points.shape[1])
+    open_ = summits.settled & (values > values[0] - depth_of_interest(points.shape[1]))
     modes = [0]
     while True:
         open_[: modes[-1] + 1] = False
         (others,) = open_.nonzero(as_tuple=True)
         if not len(others):
             return modes
-        between = torch.lerp(points[modes[-1]], points[others], along)
-        floor = joint.value(between.flatten(0, 1)).reshape(len(along), -1).amin(0)
-        open_[others] = ~(floor > values[others] - SHALLOWEST_VALLEY)
+        open_[others] = _are_parted(joint, points[modes[-1]], summits.subset(others))
         if open_.any():
             modes.append(int(open_.nonzero()[0]))
+
+
+def mode_of_each(joint: LogJoint, summits: Summits) -> Tensor:
+    """The index of the highest summit that each one reaches, by near ones and with no valley."""
+    points, count = summits.points, len(summits.points)
+    parent = own = torch.arange(count, device=points.device)
+    if count < 2:
+        return own
+    scaled = ((points - points[0]) / summits.scales.median(0).values).double()
+    distances = torch.cdist(scaled, scaled).masked_fill(own[:, None] <= own, torch.inf)
+    for distance, near in zip(*distances.mT.topk(NEIGHBOURS, 0, largest=False), strict=True):
+        is_open = (parent == own) & (near < own)
+        parent = torch.where(is_open & (distance < SHALLOWEST_VALLEY), near, parent)
+        (rows,) = (is_open & (parent == own)).nonzero(as_tuple=True)
+        if len(rows):
+            is_parted = _are_parted(joint, points[near[rows]], summits.subset(rows))
+            parent[rows] = torch.where(is_parted, rows, near[rows])
+    return _roots(parent)
+
+
+def relabellings(joint: LogJoint, modes: Summits) -> Tensor:
+    """For each mode, the index of the first that has the same values in another order."""
+    if len(modes.points) < 2:
+        return torch.zeros_like(modes.settled, dtype=torch.long)
+    sites, log_det = joint.latents(modes.points)
+    values = torch.cat([site.reshape(len(site), -1).double() for site in sites.values()], 1)
+    ranked, height = values.sort(1).values, modes.values - log_det
+    is_copy = torch.cdist(ranked, ranked, p=1) < 0.1 * torch.cdist(values, values, p=1)
+    is_copy &= (height[:, None] - height).abs() < 0.5
+    return _roots(is_copy.fill_diagonal_(True).long().argmax(1))
+
+
+def _roots(parent: Tensor) -> Tensor:
+    for _ in range(len(parent).bit_length()):
+        parent = parent[parent]
+    return parent
+
+
+def _are_parted(joint: LogJoint, higher: Tensor, lower: Summits) -> Tensor:
+    # Uneven steps, which cannot all land on the peaks of a periodic density.
+    along = higher.new_tensor([0.15, 0.33, 0.51, 0.68, 0.86])[:, None, None]
+    between = torch.lerp(higher, lower.points, along)
+    floor = joint.value(between.flatten(0, 1)).reshape(len(along), -1).amin(0)
+    return ~(floor > lower.values - SHALLOWEST_VALLEY)
 
 
 def fit_mixture(target: ValueAndScore, fits: list[GaussianFit], noise: Tensor) -> list[GaussianFit]:

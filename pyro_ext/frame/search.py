@@ -12,8 +12,10 @@ from ..errors import UnsupportedModelError
 from ..families.base import Base
 from ..families.family import ValueAndScore
 from ..joint.log_joint import LogJoint
+from ..joint.program import forked
 from ..joint.row_joint import RowJoint
 from .centring import PROBES, Centring, learn_centring, moving_coordinates, non_centred_start
+from .exploration import explore
 from .gaussian import (
     ITERATIONS,
     GaussianFit,
@@ -24,7 +26,7 @@ from .gaussian import (
     measure,
 )
 from .lbfgs import Summits, maximise
-from .modes import cover, distinct_modes, fit_mixture
+from .modes import choose_modes, cover, depth_of_interest, fit_mixture
 from .parameters import polish
 from .propriety import refuse_improper
 from .rows import fit_rows, pilot_of, settle_rows
@@ -35,7 +37,9 @@ CLIMB_ITERATIONS, ROUGH_CLIMB_ITERATIONS = 100, 30
 CENTRING_ROUNDS, TRIAL_ITERATIONS = 5, 20
 SWEPT_PAIRS = 8
 PARAMETER_ROUNDS = 40
-PRIOR_START_ELEMENTS, MOST_MODES = 512, 24
+PRIOR_START_ELEMENTS = 512
+UNCOUNTED = -1
+"""The number of missed modes after a search that ended while it was still finding new ones."""
 # A Gaussian at the mode that leaves more than this may sit in a spike that holds little mass.
 DOUBTFUL_RESIDUAL = 0.25
 
@@ -48,11 +52,12 @@ class Frame:
     whitening: Whitening
     base: Base
     missed_modes: int
-    """Modes as high as the best that the frame leaves out: too many, or in low-rank dimensions."""
+    """How many modes with mass the frame leaves out, as it has no room; or ``UNCOUNTED``."""
     parameter_widths: list[Tensor] = field(default_factory=list)
     """How far each of the model's parameters can move before the ELBO notices."""
     parameters_settled: bool = True
     has_wall: bool = False
+    elbo: float = -math.inf
 
 
 class Candidate(NamedTuple):
@@ -100,7 +105,14 @@ def find_frame(
         elif isinstance(whitening, DenseWhitening):
             whitening = whitening.triangular()
     return Frame(
-        best.centring, whitening, base, best.missed_modes, widths, settled, walled is not None
+        best.centring,
+        whitening,
+        base,
+        best.missed_modes,
+        widths,
+        settled,
+        walled is not None,
+        best.elbo,
     )
 
 
@@ -149,7 +161,10 @@ class _Search:
                 and len(self.initial) <= MAX_DENSE_DIM
             ):
                 best = best._replace(fits=[self.gaussian(best.centring, best.heaviest.whitening)])
-        return best
+        # One Gaussian across many modes may have the better ELBO, and yet holds none of them.
+        return (
+            best if best.elbo > first.elbo + 3 else best._replace(missed_modes=first.missed_modes)
+        )
 
     def beside_a_wall(self, best: Candidate) -> Candidate | None:
         joint, fit = self.under(best.centring), best.heaviest
@@ -162,23 +177,45 @@ class _Search:
         )
         return best._replace(fits=[match_moments(joint, start, 8 * len(self.noise))])
 
-    def from_modes(self) -> Candidate:
-        centring, centre = self.non_centred, self.initial
+    def from_modes(self, lead: tuple[Centring, Tensor] | None = None) -> Candidate:
+        """``lead`` is a point at which to learn the centring, and the centring that it is in."""
+        centring, centre = lead or (self.non_centred, self.initial)
         # A centred hierarchy has no useful mode, but with its centring learned it has.
         for round_ in range(0 if centring is None else 2):
-            summits = self.climb(centring, centre, ROUGH_CLIMB_ITERATIONS, alone=round_ > 0)
+            alone = round_ > 0 or lead is not None
+            summits = self.climb(centring, centre, ROUGH_CLIMB_ITERATIONS, alone)[0]
             probes = summits.points[0].expand(PROBES, -1)
             centring = learn_centring(self.under(centring), probes, summits.scales[0])
             centre = torch.where(self.moving, 0.0, summits.points[0])
-        summits = self.climb(centring, centre, CLIMB_ITERATIONS)
+        first, missed = self.climb(centring, centre, CLIMB_ITERATIONS, explores=True)
         if isinstance(joint := self.under(centring), RowJoint):
-            fit_rows(joint, summits.points[0])
-        modes = distinct_modes(joint, summits)
-        most = MOST_MODES if len(centre) <= MAX_DENSE_DIM else 1
-        modes, others = modes[:most], modes[most:]
-        missed = int((summits.values[others] > summits.values[0] - 3).sum())
-        starts = [Whitening.diagonal(summits.points[i], 0.3 * summits.scales[i]) for i in modes]
-        if len(modes) == 1:
+            fit_rows(joint, first.points[0])
+        modes, others = self.modes_beyond(joint, first, self.step_size(centring), self.roams)
+        is_higher = modes.values[0] > first.values[0] + depth_of_interest(len(centre))
+        best = self.around(centring, modes, missed or others)
+        if not is_higher:
+            return best
+        # The higher summit may be a spike, or may call for another centring.
+        rivals = [self.around(centring, first.subset(slice(1)), best.missed_modes)]
+        if centring is not None and lead is None:
+            rivals.append(self.from_modes((centring, modes.points[0])))
+        return max(best, *rivals, key=lambda candidate: candidate.elbo)
+
+    def modes_beyond(
+        self, joint: LogJoint, first: Summits, scale: Tensor, explores: bool
+    ) -> tuple[Summits, int]:
+        """The modes to keep, and the number that are missed."""
+        # A density that was learned from simulations means nothing far from them.
+        if not explores or joint.stand_in is not None:
+            return choose_modes(joint, first)
+        with forked():
+            summits, is_finished = explore(joint, first, scale)
+        modes, missed = choose_modes(joint, summits)
+        return modes, missed if is_finished else UNCOUNTED
+
+    def around(self, centring: Centring | None, modes: Summits, missed: int) -> Candidate:
+        starts = list(map(Whitening.diagonal, modes.points, 0.3 * modes.scales))
+        if len(starts) == 1:
             # A hierarchy's mode may be a spike, out of which a Gaussian would crawl for long.
             iterations = ITERATIONS if centring is None else TRIAL_ITERATIONS
             return Candidate(centring, [self.gaussian(centring, starts[0], iterations)], missed)
@@ -204,35 +241,44 @@ class _Search:
             if round_ > 0 and fit.elbo < elbo + 0.05:
                 return
 
+    def step_size(self, centring: Centring | None) -> Tensor:
+        return self.near if centring is self.non_centred else self.near.masked_fill(self.moving, 1)
+
     def climb(
-        self, centring: Centring | None, centre: Tensor, iterations: int, alone: bool = False
-    ) -> Summits:
-        joint = self.under(centring)
+        self,
+        centring: Centring | None,
+        centre: Tensor,
+        iterations: int,
+        alone: bool = False,
+        explores: bool = False,
+    ) -> tuple[Summits, int]:
+        """The summits, and the number of modes that a pilot on a few rows had to leave out."""
+        joint, scale, missed = self.under(centring), self.step_size(centring), 0
         starts = centre[None] if alone else self.starts_around(centre)
-        scale = self.near if centring is self.non_centred else self.near.masked_fill(self.moving, 1)
         if isinstance(joint, RowJoint):
-            starts, scale = self.after_the_pilot(joint, starts, scale, iterations)
+            pilot = self.pilot.replace(placement=centring)
+            summits = maximise(pilot.value_and_gradient, starts, scale, iterations)
+            starts = starts[:4]
+            if summits.values[0].isfinite():
+                modes, missed = self.modes_beyond(pilot, summits, scale, explores and self.roams)
+                fit_rows(joint, modes.points[0])
+                starts, scale = modes.points, modes.scales[0]
         summits = maximise(self.target(centring), starts, scale, iterations)
         if summits.values[0].isfinite():
-            return summits
+            return summits, missed
         if alone:
             return self.climb(centring, centre, iterations)
-        raise UnsupportedModelError(
-            f"The density or its gradient at site '{joint.blame(starts)}' is not finite at any "
-            "starting point. Check that site's arguments and data, or give the guide an "
-            "init_loc_fn, such as init_to_value, that starts where they are valid."
+        site = joint.blame(starts)
+        subject, suspects = (
+            ("The model's density or its gradient", "the model's")
+            if site is None
+            else (f"The density or its gradient at site '{site}'", "that site's")
         )
-
-    def after_the_pilot(
-        self, joint: RowJoint, starts: Tensor, scale: Tensor, iterations: int
-    ) -> tuple[Tensor, Tensor]:
-        """The separate summits that a few rows have, and a step size for all rows."""
-        pilot = self.pilot.replace(placement=joint.placement)
-        summits = maximise(pilot.value_and_gradient, starts, scale, iterations)
-        if not summits.values[0].isfinite():
-            return starts[:4], scale
-        fit_rows(joint, summits.points[0])
-        return summits.points[distinct_modes(pilot, summits)[: MOST_MODES + 1]], summits.scales[0]
+        raise UnsupportedModelError(
+            f"{subject} is not finite at any starting point. Check {suspects} arguments and data, "
+            "or give the guide an init_loc_fn, such as init_to_value, that starts where they are "
+            "valid."
+        )
 
     def with_rows_settled(self, best: Candidate, learn_parameters: bool) -> Candidate:
         """Fit again for as long as the rows turn out to need a finer quadrature."""

@@ -40,21 +40,28 @@ def refuse_cut_gradients(density: ValueAndScore, layout: Layout, points: Tensor)
         groups = [names[start::GROUPS] for start in range(min(GROUPS, len(names)))]
         masks = torch.stack([layout.mask(group) for group in groups])
         moves = masks[:, None, None] * steps
-        moves = torch.stack([moves, moves / 4])
-        parts = rise(density, (points - moves).flatten(0, -2), (points + moves).flatten(0, -2))
-        (long, actual), (long_slope, integrated), (_, rounding) = (
-            part.view(moves.shape[:-1]) for part in parts
-        )
-        gap, size = (actual - integrated).abs(), actual.abs() + integrated.abs()
-        # Only where both are linear in the step is their difference neither curvature nor a jump.
-        bend = (long - 4 * actual).abs() + (long_slope - 4 * integrated).abs()
-        cut = (gap > rounding) & (gap > 0.002 * size) & (bend < 0.5 * gap)
-        guilty = (cut.any(1).sum(-1) >= 2).nonzero()
-        if not len(guilty):
-            return
+        cut = torch.ones_like(moves[..., 0], dtype=torch.bool)
+        # A density that oscillates within a step can look cut by chance, but not at each length.
+        for stretch in (1.0, 1.17, 1.39):
+            cut &= _looks_cut(density, points, stretch * moves)
+            guilty = (cut.any(1).sum(-1) >= 2).nonzero()
+            if not len(guilty):
+                return
         names = groups[int(guilty[0])]
         if len(names) == 1:
             raise cut_gradient(names)
+
+
+def _looks_cut(density: ValueAndScore, points: Tensor, moves: Tensor) -> Tensor:
+    moves = torch.stack([moves, moves / 4])
+    parts = rise(density, (points - moves).flatten(0, -2), (points + moves).flatten(0, -2))
+    (long, actual), (long_slope, integrated), (_, rounding) = (
+        part.view(moves.shape[:-1]) for part in parts
+    )
+    gap, size = (actual - integrated).abs(), actual.abs() + integrated.abs()
+    # Only where both are linear in the step is their difference neither curvature nor a jump.
+    bend = (long - 4 * actual).abs() + (long_slope - 4 * integrated).abs()
+    return (gap > rounding) & (gap > 0.002 * size) & (bend < 0.5 * gap)
 
 
 def has_jumps(density: ValueAndScore, draws: Tensor) -> bool:
