@@ -4,6 +4,7 @@ A search follows leads from its highest summit: other peaks along each axis, and
 which the data pull once the prior lets go. Axes with many peaks are scanned densely.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -20,12 +21,13 @@ from .scan import Grid, heights, resolve, scan_lines
 from .whitening import MAX_DENSE_DIM
 
 ITERATIONS, RELEASED_ITERATIONS = 100, 30
-SEARCHES, GENERATIONS = 4, 8
+SEARCHES, ROUGH_SEARCHES, GENERATIONS, SLIGHT_GAIN = 4, 6, 8, 0.1
+FEWEST_CLIMBERS, MOST_CLIMBERS = 16, 64
 # Each line has some draws of the prior, quantiles of the data, and places this many spreads out.
 FEWEST_DRAWS, DATA_PLACES, FAR = 24, 8, [4 * 2.0**power for power in range(8)]
 LEADS, ANCHORS, MOST_RELEASED_SITES = 8, 16, 3
 # The prior holds a latent back if it pulls by this many sds, or if that costs the data these nats.
-STRONG_PULL, CONFLICT = 0.5, 3.0
+STRONG_PULL, CONFLICT = 0.75, 3.0
 MANY_PEAKS, MOST_GRIDS, FIRST_PLACES, MOST_UNRESOLVED = 5, 6, 1024, 0.05
 # In chunks of the log joint, and in numbers. A model that is looped has small chunks.
 SCAN_CHUNKS, SCAN_ELEMENTS, LOOPED_CHUNK = 1024, 2**22, 8
@@ -40,29 +42,16 @@ class Exploration(NamedTuple):
 def explore(joint: LogJoint, first: Summits, scale: Tensor) -> Exploration:
     """Add to the ``first`` summits. ``scale`` is a guess at the size of a sensible step."""
     explorer = _Explorer(joint.with_replays(), first.points[0], scale)
-    found = explorer.follow(first, effort=0)
+    found = explorer.follow(first, effort=1)
     if joint.is_swept or len(scale) > MAX_DENSE_DIM:
         return Exploration(found, True)
     modes, sightings = explorer.census(found, torch.arange(len(found.values), device=scale.device))
-    is_rare, is_high = (
-        sightings == 1,
-        modes.values > found.values[0] - depth_of_interest(len(scale)),
-    )
-    if not explorer.rough and (len(sightings) < 2 or (is_rare * (1 + is_high)).sum() < 2):
-        return Exploration(found if len(sightings) > 1 else first, True)
-    is_resolved = explorer.lay_grids(found.points[0])
-    origins = torch.zeros_like(found.settled, dtype=torch.long)
-    for search in range(1, SEARCHES + 1):
-        fresh = explorer.search(effort=4 ** (search - 1))
-        origins = torch.cat([origins, origins.new_full(fresh.values.shape, search)])
-        order = torch.cat([found.values, fresh.values]).argsort(descending=True, stable=True)
-        found, origins = found.joined(fresh), origins[order]
-        modes, sightings = explorer.census(found, origins)
-        # Good and Turing: the mass that was seen only once estimates the mass not seen at all.
-        agrees = modes.values.softmax(0)[sightings == 1].sum() <= MOST_MISSED_MASS
-        if agrees or not is_resolved:
-            break
-    return Exploration(found, bool(agrees) and is_resolved)
+    rare = modes.values[sightings == 1]
+    is_high = rare > found.values[0] - depth_of_interest(len(scale))
+    if explorer.rough or len(rare) > 1 or (len(sightings) > 1 and is_high.any()):
+        return explorer.until_agreed(found)
+    is_news = len(sightings) > 1 or found.values[0] > first.values[0] + SLIGHT_GAIN
+    return Exploration(found if is_news else first, True)
 
 
 class _Explorer:
@@ -71,15 +60,37 @@ class _Explorer:
         chunk = LOOPED_CHUNK if joint.loop_reason else joint.chunk_size
         self.line_points = 0 if joint.is_swept else min(1024, max(128, 4 * chunk))
         self.most_points = min(SCAN_CHUNKS * chunk, SCAN_ELEMENTS // len(point))
-        self.climbers = min(64, max(LEADS, chunk // 4))
+        self.climbers = min(MOST_CLIMBERS, max(LEADS, chunk // 4))
         self.rough: set[int] = set()
         """The axes along which some line had many peaks."""
         self.grids: list[Grid] = []
 
+    def until_agreed(self, found: Summits) -> Exploration:
+        """Search again and again, and harder each time that a search disagrees with the others."""
+        is_resolved = self.lay_grids(found.points[0])
+        # No scan covers several grids at once, so two searches could well miss the same mode.
+        needed = 3 if len(self.grids) > 1 else 2
+        origins, effort = torch.zeros_like(found.settled, dtype=torch.long), 1
+        for search in range(1, 1 + (ROUGH_SEARCHES if self.grids else SEARCHES)):
+            fresh = self.search(effort)
+            order = torch.cat([found.values, fresh.values]).argsort(descending=True, stable=True)
+            origins = torch.cat([origins, origins.new_full(fresh.values.shape, search)])[order]
+            found = found.joined(fresh)
+            if not is_resolved:
+                break
+            modes, sightings = self.census(found, origins)
+            # As for Good and Turing, the mass that was seldom seen stands for that not yet seen.
+            masses = modes.values.softmax(0)
+            if masses[sightings < needed].sum() <= MOST_MISSED_MASS:
+                return Exploration(found, True)
+            effort *= 4 if masses[sightings == 1].sum() > MOST_MISSED_MASS else 1
+        return Exploration(found, False)
+
     def search(self, effort: int) -> Summits:
         """A search that starts afresh from the prior, and knows no mode that others found."""
-        draws = self.prior.draw(min(8 * effort * self.climbers, self.most_points))
-        return self.follow(self.climb(self.highest(draws)), effort)
+        count = min(effort * FEWEST_CLIMBERS, MOST_CLIMBERS, 4 * self.climbers)
+        draws = self.prior.draw(min(8 * effort * count, self.most_points))
+        return self.follow(self.climb(self.highest(draws)[:count]), effort)
 
     def follow(self, found: Summits, effort: int) -> Summits:
         """Climb from the leads of the highest summit, for as long as that finds a higher one."""
@@ -89,10 +100,11 @@ class _Explorer:
                 break
             starts = self.leads(found.points[0], found.scales[0])
             if self.grids:
-                starts = torch.cat([starts, self.highest(self.variants(found, effort))])
+                variants = self.highest(self.variants(found, effort))[: self.climbers]
+                starts = torch.cat([starts, variants, self.twins(found.points[0])])
             if len(starts):
                 found = found.joined(self.climb(starts))
-            if found.values[0] < top + 0.1:
+            if found.values[0] < top + SLIGHT_GAIN:
                 break
         return found
 
@@ -196,15 +208,30 @@ class _Explorer:
             moves[:, grid.axis] = (chosen == index) | (chances[:, grid.axis] < 0.5)
         return draws.where(moves, anchors[torch.randint_like(chosen, len(anchors))])
 
+    def twins(self, point: Tensor) -> Tensor:
+        """Starts for the modes that share the grids' values with ``point``, in any order.
+
+        A wave has one with the opposite amplitude and phase, and two waves may trade frequencies.
+        """
+        axes = [grid.axis for grid in self.grids]
+        draws = self.prior.draw(self.climbers if len(axes) < len(point) else 1)
+        redrawn = draws.where(torch.rand_like(draws) < 0.6, point)
+        redrawn[:, axes] = point[axes]
+        pairs = list(itertools.combinations(axes, 2))
+        swapped = point.repeat(len(pairs), 1)
+        for row, (one, other) in zip(swapped, pairs, strict=True):
+            row[one], row[other] = point[other], point[one]
+        return torch.cat([redrawn, swapped])
+
     def highest(self, points: Tensor) -> Tensor:
         """The best of ``points``, with no two in the same few cells of every grid."""
         order = heights(self.joint, points).argsort(descending=True)
-        points = points[order[: 16 * self.climbers]]
+        points = points[order[: 16 * MOST_CLIMBERS]]
         if self.grids:
             cells = [torch.bucketize(points[:, g.axis].contiguous(), g.places) for g in self.grids]
             blocks = torch.stack(cells, 1) // 3
             points = points[~(blocks[:, None] == blocks).all(-1).tril(-1).any(1)]
-        return points[: self.climbers]
+        return points
 
     def census(self, found: Summits, origins: Tensor) -> tuple[Summits, Tensor]:
         """The modes, up to relabelling, and from how many ``origins`` each was reached."""

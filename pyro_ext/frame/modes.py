@@ -9,7 +9,7 @@ from ..families.base import MixtureBase
 from ..families.family import ValueAndScore, value_and_score
 from ..joint.log_joint import LogJoint
 from .gaussian import GaussianFit, fit_gaussian
-from .lbfgs import Summits
+from .lbfgs import TOLERANCE, Summits
 from .whitening import MAX_DENSE_DIM, DenseWhitening, lower_factor
 
 SHALLOWEST_VALLEY = 0.2
@@ -30,7 +30,9 @@ def depth_of_interest(dim: int) -> float:
 def choose_modes(joint: LogJoint, summits: Summits) -> tuple[Summits, int]:
     """The modes for a frame, and the number of others, if those hold mass."""
     modes = summits.subset(summits.values.new_tensor(distinct_modes(joint, summits)).long())
-    if len(modes.values) > MANY_COPIES:
+    # Where most modes were reached only once, many of their relabellings are yet to be found.
+    count, arrivals = len(modes.values), (summits.values > modes.values[-1] - 0.1).sum()
+    if count > MANY_COPIES or (count > 2 and arrivals < 2 * count):
         originals = modes.subset(relabellings(joint, modes).unique())
         if (originals.values.softmax(0) > MOST_MISSED_MASS).sum() <= FEW_ORIGINALS:
             modes = originals
@@ -64,7 +66,8 @@ def mode_of_each(joint: LogJoint, summits: Summits) -> Tensor:
     distances = torch.cdist(scaled, scaled).masked_fill(own[:, None] <= own, torch.inf)
     for distance, near in zip(*distances.mT.topk(NEIGHBOURS, 0, largest=False), strict=True):
         is_open = (parent == own) & (near < own)
-        parent = torch.where(is_open & (distance < SHALLOWEST_VALLEY), near, parent)
+        is_level = summits.values[near] - summits.values < 10 * TOLERANCE
+        parent = torch.where(is_open & is_level & (distance < 0.2), near, parent)
         (rows,) = (is_open & (parent == own)).nonzero(as_tuple=True)
         if len(rows):
             is_parted = _are_parted(joint, points[near[rows]], summits.subset(rows))

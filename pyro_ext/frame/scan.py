@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ..joint.log_joint import LogJoint
+from .lbfgs import Summits
 from .modes import SHALLOWEST_VALLEY
 
-BISECTIONS = 10
+BISECTIONS, NARROWINGS, STEEP_FALL = 11, 16, 2.0
 # A grid is too coarse where the density turns this often within this many cells.
-TURNS, WINDOW = 3, 9
+TURNS, WINDOW = 4, 9
 
 
 class Lines(NamedTuple):
@@ -71,6 +72,27 @@ def resolve(joint: LogJoint, point: Tensor, axis: int, places: Tensor, most: int
         values = torch.cat([values, heights(joint, _along(point, axes, middles[None])[0])])[order]
         shares = torch.cat([shares, shares[cells]])[order]
     return Grid(axis, places, float(shares[:-1][_too_coarse(values)].sum()))
+
+
+def widths_at(joint: LogJoint, modes: Summits) -> Tensor:
+    """Each mode's ``scales``, cut down wherever the density falls off sooner than they say.
+
+    A climb that starts near its summit meets too little curvature to learn them.
+    """
+    points, scales = modes.points, modes.scales
+    axes = torch.eye(points.shape[1]).to(points)
+    rows = torch.ones_like(points, dtype=torch.bool).nonzero()
+    for _ in range(NARROWINGS):
+        mode, axis = rows.unbind(1)
+        steps = axes[axis] * scales[mode]
+        sides = heights(joint, torch.cat([points[mode] + steps, points[mode] - steps]))
+        # The gentler side, as a jump may bound the other.
+        falls = modes.values[mode] - sides.view(2, -1).amax(0)
+        rows = rows[falls > STEEP_FALL + _rounding(modes.values[mode])]
+        if not len(rows):
+            break
+        scales = scales.index_put(rows.unbind(1), scales[rows.unbind(1)] / 3)
+    return scales
 
 
 def _too_coarse(values: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ from .modes import choose_modes, cover, depth_of_interest, fit_mixture
 from .parameters import polish
 from .propriety import refuse_improper
 from .rows import fit_rows, pilot_of, settle_rows
+from .scan import widths_at
 from .walls import match_moments, meets_a_wall
 from .whitening import MAX_DENSE_DIM, DenseWhitening, LowRankWhitening, Whitening
 
@@ -211,6 +212,8 @@ class _Search:
         with forked():
             summits, is_finished = explore(joint, first, scale)
         modes, missed = choose_modes(joint, summits)
+        if summits is not first and len(scale) <= MAX_DENSE_DIM and not joint.is_swept:
+            modes = modes._replace(scales=widths_at(joint, modes))
         return modes, missed if is_finished else UNCOUNTED
 
     def around(self, centring: Centring | None, modes: Summits, missed: int) -> Candidate:
