@@ -6,6 +6,7 @@ which the data pull once the prior lets go. Axes with many peaks are scanned den
 
 import itertools
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from .whitening import MAX_DENSE_DIM
 
 ITERATIONS, RELEASED_ITERATIONS = 100, 30
 SEARCHES, ROUGH_SEARCHES, GENERATIONS, SLIGHT_GAIN = 4, 6, 8, 0.1
-FEWEST_CLIMBERS, MOST_CLIMBERS = 16, 64
+FEWEST_CLIMBERS, MOST_CLIMBERS, FEW_DIMENSIONS = 16, 64, 6
 # Each line has some draws of the prior, quantiles of the data, and places this many spreads out.
 FEWEST_DRAWS, DATA_PLACES, FAR = 24, 8, [4 * 2.0**power for power in range(8)]
 LEADS, ANCHORS, MOST_RELEASED_SITES = 8, 16, 3
@@ -58,7 +59,7 @@ class _Explorer:
     def __init__(self, joint: LogJoint, point: Tensor, scale: Tensor) -> None:
         self.joint, self.scale, self.prior = joint, scale, Prior(joint, point)
         chunk = LOOPED_CHUNK if joint.loop_reason else joint.chunk_size
-        self.line_points = 0 if joint.is_swept else min(1024, max(128, 4 * chunk))
+        self.line_points = 0 if joint.is_swept else min(512, max(192, 2 * chunk))
         self.most_points = min(SCAN_CHUNKS * chunk, SCAN_ELEMENTS // len(point))
         self.climbers = min(MOST_CLIMBERS, max(LEADS, chunk // 4))
         self.rough: set[int] = set()
@@ -89,7 +90,8 @@ class _Explorer:
     def search(self, effort: int) -> Summits:
         """A search that starts afresh from the prior, and knows no mode that others found."""
         count = min(effort * FEWEST_CLIMBERS, MOST_CLIMBERS, 4 * self.climbers)
-        draws = self.prior.draw(min(8 * effort * count, self.most_points))
+        choice = 8 * (effort if len(self.scale) <= FEW_DIMENSIONS else 1)
+        draws = self.prior.draw(min(choice * count, self.most_points))
         return self.follow(self.climb(self.highest(draws)[:count]), effort)
 
     def follow(self, found: Summits, effort: int) -> Summits:
@@ -235,12 +237,13 @@ class _Explorer:
 
     def census(self, found: Summits, origins: Tensor) -> tuple[Summits, Tensor]:
         """The modes, up to relabelling, and from how many ``origins`` each was reached."""
-        found, origins = found.subset(found.settled), origins[found.settled]
+        best = found.values.masked_fill(~found.settled, -math.inf).max()
+        has_arrived = found.settled | ((found.values - best).abs() < 0.5)
+        found, origins = found.subset(has_arrived), origins[has_arrived]
         tops, mode = mode_of_each(self.joint, found).unique(return_inverse=True)
-        tops, mode = tops[relabellings(self.joint, found.subset(tops))][mode].unique(
-            return_inverse=True
-        )
+        top = tops[relabellings(self.joint, found.subset(tops))][mode]
         # A summit far below its mode may only seem to belong to it.
-        is_there = found.values > found.values[tops][mode] - 1
-        seen = torch.stack([mode, origins])[:, is_there].unique(dim=1)[0] if len(tops) else mode
-        return found.subset(tops), seen.bincount(minlength=len(tops))
+        is_there = found.values > found.values[top] - 1
+        seen = set(zip(top[is_there].tolist(), origins[is_there].tolist(), strict=True))
+        sightings, tops = Counter(mode for mode, _ in seen), top[found.settled].unique()
+        return found.subset(tops), tops.new_tensor([sightings[mode] for mode in tops.tolist()])
