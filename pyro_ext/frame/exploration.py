@@ -7,6 +7,7 @@ which the data pull once the prior lets go. Axes with many peaks are scanned den
 import itertools
 import math
 from collections import Counter
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ SEARCHES, ROUGH_SEARCHES, GENERATIONS, SLIGHT_GAIN = 4, 6, 8, 0.1
 FEWEST_CLIMBERS, MOST_CLIMBERS, FEW_DIMENSIONS = 16, 64, 6
 # Each line has some draws of the prior, quantiles of the data, and places this many spreads out.
 FEWEST_DRAWS, DATA_PLACES, FAR = 24, 8, [4 * 2.0**power for power in range(8)]
+FEWEST_LINE_POINTS, MOST_LINE_POINTS = 192, 512
+UNDEFINED = ArithmeticError, IndexError, RuntimeError, ValueError
 LEADS, ANCHORS, MOST_RELEASED_SITES = 8, 16, 3
 # The prior holds a latent back if it pulls by this many sds, or if that costs the data these nats.
 STRONG_PULL, CONFLICT = 0.75, 3.0
@@ -59,7 +62,7 @@ class _Explorer:
     def __init__(self, joint: LogJoint, point: Tensor, scale: Tensor) -> None:
         self.joint, self.scale, self.prior = joint, scale, Prior(joint, point)
         chunk = LOOPED_CHUNK if joint.loop_reason else joint.chunk_size
-        self.line_points = 0 if joint.is_swept else min(512, max(192, 2 * chunk))
+        self.line_points = min(MOST_LINE_POINTS, max(FEWEST_LINE_POINTS, chunk))
         self.most_points = min(SCAN_CHUNKS * chunk, SCAN_ELEMENTS // len(point))
         self.climbers = min(MOST_CLIMBERS, max(LEADS, chunk // 4))
         self.rough: set[int] = set()
@@ -115,27 +118,29 @@ class _Explorer:
 
     def leads(self, point: Tensor, widths: Tensor) -> Tensor:
         """Starts that may lie in other basins than the summit at ``point``."""
-        axes, places = self.places()
-        if not len(axes):
+        if self.joint.is_swept:
             return self.where_the_data_pull(point, widths, point[None][:0])
-        try:
-            with ranks.alone():  # So that a failure leaves no other rank waiting.
-                lines = scan_lines(self.joint, point, axes, places)
-        except ArithmeticError, IndexError, RuntimeError, ValueError:
-            # A model need not be defined so far beyond its prior.
-            lines = scan_lines(self.joint, point, axes, places[:, : -2 * len(FAR) - DATA_PLACES])
+        axes, places = self.places()
+        # A model need not be defined far beyond its prior. No rank may wait for one that fails.
+        with suppress(*UNDEFINED), ranks.alone():
+            peaks, aside = self.along_lines(point, axes, places)
+            return torch.cat([peaks, self.where_the_data_pull(point, widths, aside)])
+        typical = torch.cat([site.prior_draws for site in self.joint.layout.latents.values()], 1)
+        return self.along_lines(point, axes, typical[:, axes].mT.to(point))[0]
+
+    def along_lines(self, point: Tensor, axes: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The highest peaks, and the place that suits the data best if it does so far better."""
+        lines = scan_lines(self.joint, point, axes, places)
         self.rough.update(axes[lines.peaks.sum(1) >= MANY_PEAKS].tolist())
         points, values = lines.points.flatten(0, 1), lines.values.flatten()
-        peaks = points[lines.peaks.flatten()][
-            values[lines.peaks.flatten()].argsort(descending=True)
-        ]
+        peaks = lines.points[lines.peaks][lines.values[lines.peaks].argsort(descending=True)]
         # Coordinates that each have a better place of their own may as well all move at once.
         best = lines.points[torch.arange(len(axes), device=axes.device), lines.values.argmax(1)]
         combined = (point + (best - point).sum(0))[None][: int(len(peaks) > 1)]
         fit = (values - self.prior.log_prob(points).sum(1)).nan_to_num(*[-math.inf] * 3)
         fits_better = fit.max() > fit[(points == point).all(1)][0] + CONFLICT
         aside = points[fit.argmax()][None][: int(fits_better)]
-        return torch.cat([peaks[:LEADS], combined, self.where_the_data_pull(point, widths, aside)])
+        return torch.cat([peaks[:LEADS], combined]), aside
 
     def places(self) -> tuple[Tensor, Tensor]:
         """The axes that can be afforded, those of small sites first, and the places along each."""
@@ -143,8 +148,6 @@ class _Explorer:
         sizes = layout.flatten(lambda site: torch.full_like(site.initial, site.initial.numel()))
         order = (sizes + torch.rand_like(sizes)).argsort()
         axes = order[: self.line_points // (FEWEST_DRAWS + fixed)]
-        if not len(axes):
-            return axes, sizes[:0]
         draws = self.prior.draw(self.line_points // len(axes) - fixed)
         far = draws.new_tensor([*FAR, *(-distance for distance in FAR)])[:, None]
         far = draws.median(0).values + far * layout.flatten(lambda latent: latent.spread)

@@ -1,5 +1,9 @@
 """The prior in flat coordinates, to draw starts from and to take out of the log joint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyro
 import torch
 from torch import Tensor
 
@@ -17,8 +21,8 @@ class Prior:
 
     def __init__(self, joint: LogJoint, point: Tensor) -> None:
         self.layout = layout = joint.layout
-        self.point = point
-        with torch.enable_grad():
+        self.joint, self.point = joint, point
+        with torch.enable_grad(), self._as_in_the_model():
             run = joint.run(point.detach().requires_grad_(), last=next(reversed(layout.latents)))
             self.fns = {name: run.priors[name] for name in layout.latents}
             self.roots = [
@@ -33,16 +37,23 @@ class Prior:
 
     def log_prob(self, points: Tensor) -> Tensor:
         """The term of each root site in the log joint: ``(points, roots)``."""
-        pieces, terms = self.layout.split(points), [points[:, :0]]
-        for name in self.roots:
-            free = pieces[name].to(self.layout.latents[name].initial.dtype)
-            value = self.bijections[name](free)
-            parts = (
-                self.fns[name].log_prob(value),
-                self.bijections[name].log_abs_det_jacobian(free, value),
-            )
-            terms.append(sum(part.reshape(len(points), -1).sum(1, keepdim=True) for part in parts))
-        return torch.cat(terms, 1)
+
+        def terms(point: Tensor) -> Tensor:
+            pieces, terms = self.layout.split(point), [point[:0]]
+            for name in self.roots:
+                free = pieces[name].to(self.layout.latents[name].initial.dtype)
+                value = self.bijections[name](free)
+                log_det = self.bijections[name].log_abs_det_jacobian(free, value)
+                terms.append((self.fns[name].log_prob(value).sum() + log_det.sum())[None])
+            return torch.cat(terms).to(point)
+
+        with self._as_in_the_model():
+            return self.joint.map(terms, points)
+
+    @contextmanager
+    def _as_in_the_model(self) -> Iterator[None]:
+        with pyro.validation_enabled(False), self.joint.program.on_its_device():
+            yield
 
     def draw(self, count: int) -> Tensor:
         """Draws, some of them pushed out into the tails."""
@@ -51,7 +62,8 @@ class Prior:
             draws = self.point.new_empty(count, latent.initial.numel()).normal_()
             if latent.moving_prior is None:
                 try:
-                    free = self.bijections[name].inv(draw_quietly(self.fns[name], count))
+                    with self._as_in_the_model():
+                        free = self.bijections[name].inv(draw_quietly(self.fns[name], count))
                     draws = free.reshape(count, -1).nan_to_num(0.0, 0.0, 0.0).to(draws)
                 except NotImplementedError, torch.linalg.LinAlgError:
                     draws += latent.initial.reshape(-1)

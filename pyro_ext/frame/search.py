@@ -217,7 +217,7 @@ class _Search:
         return modes, missed if is_finished else UNCOUNTED
 
     def around(self, centring: Centring | None, modes: Summits, missed: int) -> Candidate:
-        starts = list(map(Whitening.diagonal, modes.points, 0.3 * modes.scales))
+        starts = list(map(Whitening.diagonal, modes.points, 0.3 * modes.scales, strict=True))
         if len(starts) == 1:
             # A hierarchy's mode may be a spike, out of which a Gaussian would crawl for long.
             iterations = ITERATIONS if centring is None else TRIAL_ITERATIONS
