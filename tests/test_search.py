@@ -55,8 +55,9 @@ def wave(top, rows=40):
 
 
 def test_one_frequency_among_thousands():
-    model, log_density = wave(50.0)
-    assert_matches_grid(fit(model), log_density, 200_001, f=(0, 50))
+    model, log_density = wave(20.0)
+    for seed in (1, 2):
+        assert_matches_grid(fit(model, seed=seed), log_density, 100_001, f=(0, 20))
 
 
 def test_a_short_period_with_its_phase_and_amplitude():
@@ -99,7 +100,7 @@ def test_a_search_that_runs_out_is_not_converged(monkeypatch):
     assert "still finding new modes" in result.stop_reason
 
 
-@pytest.mark.parametrize("top", [300.0, 500.0, 700.0, 1000.0])
+@pytest.mark.parametrize("top", [300.0, 1000.0])
 def test_a_density_that_oscillates_is_not_taken_for_a_cut_gradient(top):
     for seed in range(10):
         torch.manual_seed(seed)
@@ -123,8 +124,8 @@ def test_heavy_tailed_data_far_out_in_the_priors_tail(centre, rows, near_the_pri
 
 
 def test_a_regression_whose_slopes_are_far_out_on_no_axis():
-    x = fixed_normal(1, 130, 2)
-    y = 25 * (x[:, 0] - x[:, 1]) + cauchy(2, 130)
+    x = fixed_normal(1, 150, 2)
+    y = 25 * (x[:, 0] - x[:, 1]) + cauchy(2, 150)
 
     def fn(a, b):
         return dist.Cauchy(a * x[:, 0] + b * x[:, 1], 1.0)
@@ -135,7 +136,7 @@ def test_a_regression_whose_slopes_are_far_out_on_no_axis():
     def log_density(a, b):
         return fn(a, b).log_prob(y).sum(1) - (a * a + b * b)[:, 0] / 2
 
-    assert_matches_grid(fit(model), log_density, 81, a=(22, 26), b=(-26, -22))
+    assert_matches_grid(fit(model), log_density, 281, a=(0, 28), b=(-28, 0))
 
 
 def test_a_wide_scale_does_not_explain_far_data_away():

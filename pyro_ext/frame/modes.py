@@ -16,6 +16,8 @@ SHALLOWEST_VALLEY = 0.2
 # A mode with less than this share of the heaviest one's mass is dropped.
 LIGHTEST_LOG_WEIGHT = math.log(1e-3)
 SWEEPS = 3
+# In the standard deviations of either.
+NEAREST_CENTRES = 0.5
 MOST_MODES, MOST_MISSED_MASS = 24, 0.02
 # Past this many modes, a few and their relabellings are kept in one labelling each.
 MANY_COPIES, FEW_ORIGINALS = 8, 4
@@ -104,7 +106,7 @@ def _are_parted(joint: LogJoint, higher: Tensor, lower: Summits) -> Tensor:
 def fit_mixture(target: ValueAndScore, fits: list[GaussianFit], noise: Tensor) -> list[GaussianFit]:
     """Refine each Gaussian on its own share of the target, whose mass its ELBO then bounds."""
     for _ in range(SWEEPS):
-        fits = _heavy(fits)
+        fits = _separate(_heavy(fits))
         if len(fits) == 1:
             return [fit_gaussian(target, fits[0].whitening, noise)]
         mixture = _mixture(fits)
@@ -130,6 +132,16 @@ def cover(fits: list[GaussianFit]) -> tuple[DenseWhitening, MixtureBase]:
 def _heavy(fits: list[GaussianFit]) -> list[GaussianFit]:
     best = max(fit.elbo for fit in fits)
     return [fit for fit in fits if fit.elbo - best > LIGHTEST_LOG_WEIGHT] or fits[:1]
+
+
+def _separate(fits: list[GaussianFit]) -> list[GaussianFit]:
+    """Less each Gaussian that has slid onto an earlier one, as from a small step in the density."""
+    if len(fits) == 1:
+        return fits
+    mixture = _mixture(fits)
+    distances = mixture.standardise(mixture.locs)[0].norm(dim=-1)
+    has_slid = (distances.maximum(distances.mT) < NEAREST_CENTRES).tril(-1).any(1)
+    return [fit for fit, slid in zip(fits, has_slid.tolist(), strict=True) if not slid]
 
 
 def _mixture(fits: list[GaussianFit]) -> MixtureBase:
