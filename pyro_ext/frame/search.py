@@ -14,6 +14,7 @@ from ..families.family import ValueAndScore
 from ..joint.log_joint import LogJoint
 from ..joint.program import forked
 from ..joint.row_joint import RowJoint
+from ..joint.row_terms import SPARE
 from .centring import PROBES, Centring, learn_centring, moving_coordinates, non_centred_start
 from .exploration import explore
 from .gaussian import (
@@ -207,7 +208,7 @@ class _Search:
     ) -> tuple[Summits, int]:
         """The modes to keep, and the number that are missed."""
         # A density that was learned from simulations means nothing far from them.
-        if not explores or joint.stand_in is not None:
+        if not explores or joint.stand_in is not None or SPARE in joint.layout.latents:
             return choose_modes(joint, first)
         with forked():
             summits, is_finished = explore(joint, first, scale)
