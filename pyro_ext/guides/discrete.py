@@ -1,7 +1,8 @@
-"""The discrete latents that a guide supplies."""
+"""The discrete latents that a guide supplies, and the latents that it leaves to their prior."""
 
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pyro import poutine
 from pyro.poutine.enum_messenger import EnumMessenger
@@ -10,6 +11,31 @@ from torch import Tensor
 
 from ..joint.layout import Layout, inspect
 from ..joint.log_joint import LogJoint
+from ..joint.new_rows import latents_of_old_rows, leaves_out_data
+from ..joint.program import Program
+from .posterior import Posterior
+
+# Predictive makes the same call for each of its draws.
+_latest: WeakKeyDictionary[Posterior, tuple[list[Any], Any, list[str]]] = WeakKeyDictionary()
+
+
+def is_prediction(joint: LogJoint, program: Program) -> bool:
+    return poutine.get_mask() is False or leaves_out_data(joint.program, program)
+
+
+def for_these_rows(
+    posterior: Posterior, values: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Tensor]:
+    """In a prediction for new rows, ``values`` without the latents of the fitted ones."""
+    joint = posterior.joint
+    program = replace(joint.program, args=args, kwargs=kwargs)
+    if not is_prediction(joint, program):
+        return values
+    leaves, structure = program.leaves()
+    call, latest = (list(map(id, leaves)), structure, program.versions()), _latest.get(posterior)
+    if latest is None or latest[1] != call:
+        latest = _latest[posterior] = leaves, call, latents_of_old_rows(joint, program)
+    return {name: value for name, value in values.items() if name not in latest[2]}
 
 
 def draw_discrete(
@@ -24,10 +50,9 @@ def draw_discrete(
     if not names or (is_enumerating and all(layout.discrete[name].is_marked for name in names)):
         return {}, 0.0, layout  # If there are any, TraceEnum_ELBO sums them out itself.
     program = replace(joint.program, args=args, kwargs=kwargs)
-    if not joint.program.equals(program):
-        other = None if poutine.get_mask() is False else inspect(program)
-        if other is None or other.order != layout.order:
-            # A prediction concerns new rows, whose labels come from the prior.
+    if not (is_prediction(joint, program) or joint.program.equals(program)):
+        other = inspect(program)
+        if other.order != layout.order:
             names = [name for name in names if not layout.discrete[name].is_local]
         else:
             layout = (

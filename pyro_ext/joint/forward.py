@@ -30,6 +30,8 @@ class _BatchedSamplers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in IN_PLACE_SAMPLERS:
             args = (torch.zeros_like(args[0]) + self.zero.to(args[0].dtype), *args[1:])
+        elif func is torch.binomial:  # Its batching rule needs the same of both arguments.
+            args = tuple(x + self.zero.to(x.dtype) for x in args)
         return func(*args, **(kwargs or {}))
 
 
