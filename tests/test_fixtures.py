@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+import exact_models
 import fixture_cases as cases
 import pytest
 import torch
 from fixture_cases import spread, wave
 from helpers import assert_moments, fit
+from test_saving import row_model
 from torch.testing import assert_close
 
 from pyro_ext import load
@@ -96,3 +98,17 @@ def test_a_flows_checkpoint(tmp_path):
         fit(model, wave(50, 2) + 1, num_steps=20, checkpoint=path)
     assert fit(model, wave(50, 2), num_steps=20, checkpoint=path).losses == record["losses"]
     assert_close(flow().log_prob(wave(3, 2)), record["densities"], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["large_counts", "mixture", "written"])
+def test_a_result_in_single_precision_opens_in_double(name, float64):
+    result = loaded(name, widen=True)
+    draws = result.sample(10_000)
+    assert {x.dtype for x in draws.values()} == {torch.float64}
+    assert_recorded(name, result.guide, draws)
+
+
+def test_an_encoders_checkpoint_with_no_digest_is_judged_again(tmp_path):
+    path = shutil.copy(FOLDER.parent / "version_2_amortized.pt", tmp_path)
+    assert load(path, row_model, exact_models.Y).converged
+    assert not fit(row_model, exact_models.Y + 5, num_steps=0, checkpoint=path).converged

@@ -190,3 +190,85 @@ def test_repr_in_a_terminal_and_a_notebook():
     result = fit(hierarchy, num_steps=0)
     assert repr(result).splitlines()[-1] == "  latents  mu, tau, theta[3]"
     assert "<th>theta[2]</th>" in result._repr_html_()
+
+
+def test_a_binomial_is_predicted_without_a_warning():
+    def model(hits):
+        with pyro.plate("rows", 2):
+            pyro.sample("fixed", dist.Binomial(10, 0.5), obs=hits)
+            logit = pyro.sample("logit", dist.Normal(0.0, 1e-3))
+            pyro.sample("hits", dist.Binomial(10, logits=logit), obs=hits)
+
+    for draws in fit(model, torch.ones(2), num_steps=0).predict(10_000).values():
+        assert_moments(draws, 5.0, 2.5**0.5)
+
+
+def test_summaries_add_up_in_double_precision():
+    def model():
+        pyro.deterministic("huge", 1e36 * pyro.sample("z", dist.Normal(5.0, 1.0)))
+
+    found = fit(model, num_steps=0).summary()
+    assert_close(found["huge"]["mean"], 1e36 * found["z"]["mean"])
+
+
+@pytest.mark.parametrize(
+    ("prior", "seam"),
+    [(lambda: dist.VonMises(0.0, 0.01), math.pi), (lambda: dist.Uniform(0.0, 2 * math.pi), 0.0)],
+)
+def test_an_angle_across_the_end_of_its_turn(prior, seam):
+    def model():
+        angle = pyro.sample("angle", prior())
+        pyro.sample("share", dist.Uniform(0.0, 6.0))
+        pyro.deterministic("computed", torch.atan2((angle - seam).sin(), -(angle - seam).cos()))
+        pyro.sample("y", dist.VonMises(angle, 100.0), obs=torch.tensor(seam))
+
+    result = fit(model, num_steps=0)
+    table = result.summary()
+    for name, centre in (("angle", seam), ("computed", math.pi)):
+        assert (table[name]["mean"] - centre).cos() > 0.999
+        assert 0.07 < table[name]["sd"] < 0.2
+        assert 0.2 < table[name]["95%"] - table[name]["5%"] < 0.6
+    assert abs(table["share"]["mean"] - 3) < 0.3
+    low, median, high = result.guide.quantiles([0.05, 0.5, 0.95])["angle"]
+    assert low < median < high < low + 0.6
+    assert median == result.guide.median()["angle"] and prior().support.check(median)
+
+
+def test_masked_observations_have_no_log_likelihood():
+    seen, y = torch.tensor([True, False, True]), torch.tensor([1.0, 0.0, 2.0])
+
+    def model():
+        fn = dist.Normal(pyro.sample("mu", dist.Normal(0.0, 1.0)), 1.0)
+        with pyro.plate("rows", 3):
+            with pyro.poutine.mask(mask=seen):
+                pyro.sample("handler", fn, obs=y.where(seen, math.nan))
+            pyro.sample("method", fn.mask(~seen), obs=y)
+            pyro.sample("argument", fn, obs=y, obs_mask=seen)
+            pyro.sample("hidden", fn.mask(seen & ~seen), obs=y)
+            cells = fn.expand([3, 3]).mask(torch.eye(3).bool()).to_event(1)
+            pyro.sample("cells", cells, obs=y.diag())
+
+    tree = fit(model, num_steps=0).to_datatree(5)
+    found, mu = tree["log_likelihood"], torch.tensor(tree["posterior"]["mu"].values)
+    exact = dist.Normal(mu[..., None], 1.0).log_prob(y)
+    wanted = {"handler": [0, 2], "method": [1], "argument_observed": [0, 2], "cells": [0, 1, 2]}
+    assert set(found) == set(wanted)
+    for name, rows in wanted.items():
+        assert_close(torch.tensor(found[name].values), exact[..., rows])
+    assert found["handler"][found["handler"].dims[-1]].values.tolist() == [0, 2]
+
+
+def test_more_draws_than_the_limits_are_refused():
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        pyro.deterministic("wide", z.expand(999))
+
+    result = fit(model, num_steps=0)
+    for method in (result.sample, result.predict, result.summary, result.to_datatree):
+        with pytest.raises(ValueError, match="the limit is 100,000,000"):
+            method(10**11)
+        with pytest.raises(ValueError, match=r"at most 4,29\d,\d+ at a time"):
+            method(10**7)
+    assert len(result.sample(5 * 10**6, sites="z")["z"]) == 5 * 10**6
+    with pytest.raises(ValueError, match=r"num_steps is .* the limit"):
+        fit(model, num_steps=10**11)

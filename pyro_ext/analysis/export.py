@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
 from torch import Tensor
 
 from ..joint.layout import Layout
@@ -11,8 +12,13 @@ if TYPE_CHECKING:
     import xarray
 
 
-def to_datatree(layout: Layout, drawn: Mapping[str, Mapping[str, Tensor]]) -> xarray.DataTree:
-    """``drawn`` has the groups whose first dimension is the draw. Those are one chain."""
+def to_datatree(
+    layout: Layout, drawn: Mapping[str, Mapping[str, Tensor]], masks: Mapping[str, Tensor]
+) -> xarray.DataTree:
+    """``drawn`` has the groups whose first dimension is the draw. Those are one chain.
+
+    The log-likelihood has only the elements that ``masks`` keep.
+    """
     import xarray
 
     def group(sites: Mapping[str, Tensor], leading: list[str]) -> xarray.Dataset:
@@ -28,9 +34,44 @@ def to_datatree(layout: Layout, drawn: Mapping[str, Mapping[str, Tensor]]) -> xa
         for title, sites in drawn.items()
         if sites
     }
+    if masks:
+        groups["log_likelihood"] = _without_masked(groups["log_likelihood"], masks)
     if layout.observed:
         groups["observed_data"] = group(layout.observed, [])
     return xarray.DataTree.from_dict(groups)
+
+
+def _without_masked(dataset: xarray.Dataset, masks: Mapping[str, Tensor]) -> xarray.Dataset:
+    """Coordinates say which rows are left. Sites that keep others get dimensions of their own."""
+    import xarray
+
+    sites: dict[str, xarray.DataArray] = {}
+    for name in sorted(map(str, dataset.data_vars), key=lambda name: name in masks):
+        site = dataset[name]
+        if name in masks:
+            if not (mask := masks[name].cpu().numpy()).any():
+                continue
+            site = _selected(site, mask)
+        clashes = {
+            dim: f"{name}_{dim}"
+            for dim in site.dims
+            for other in sites.values()
+            if dim in other.dims and not other[dim].equals(site[dim])
+        }
+        sites[name] = site.rename(clashes)
+    return xarray.Dataset({x: sites[x] for x in dataset if x in sites}, attrs=dataset.attrs)
+
+
+def _selected(site: xarray.DataArray, mask: np.ndarray) -> xarray.DataArray:
+    """Unless whole rows or columns are masked, the elements go in one dimension, by flat index."""
+    axes = set(range(mask.ndim))
+    kept = [np.flatnonzero(mask.any(tuple(axes - {axis}))) for axis in range(mask.ndim)]
+    if mask[np.ix_(*kept)].all():
+        return site.isel(dict(zip(site.dims[2:], kept, strict=True)))
+    coords = {dim: site[dim] for dim in site.dims[:2]} | {
+        f"{site.name}_element": np.flatnonzero(mask)
+    }
+    return type(site)(site.to_numpy()[:, :, mask], coords, list(coords))
 
 
 def _dims(layout: Layout, name: str, shape: tuple[int, ...]) -> list[str]:

@@ -3,25 +3,33 @@
 import html
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor
 
-from ..guides.quantiles import marginal_quantiles
+from ..guides.quantiles import circular_moments, marginal_quantiles, unwrapped
 
 QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 MOST_ROWS_PER_SITE = 12
 
 
 class Summary(dict[str, dict[str, Tensor]]):
-    """``summary[site][statistic]`` has the site's shape. Printed, it is a table."""
+    """``summary[site][statistic]`` has the site's shape. Printed, it is a table.
 
-    def __init__(self, draws: dict[str, Tensor]) -> None:
+    ``angles`` are as ``angles_in`` finds them. Sums are in float64, whatever the draws are in.
+    """
+
+    def __init__(self, draws: dict[str, Tensor], angles: Mapping[str, Tensor]) -> None:
         super().__init__()
         for name, values in draws.items():
             values = values if values.is_floating_point() else values.double()
-            quantiles = marginal_quantiles(values, list(QUANTILES.values()))
-            self[name] = {"mean": values.mean(0), "sd": values.std(0)}
+            start, (sd, mean) = angles.get(name), torch.std_mean(values.double(), 0)
+            if start is not None:
+                direction, spread = circular_moments(values, start)
+                mean, sd = mean.where(start.isnan(), direction), sd.where(start.isnan(), spread)
+            quantiles = marginal_quantiles(unwrapped(values, start), list(QUANTILES.values()))
+            self[name] = {"mean": mean.to(values.dtype), "sd": sd.to(values.dtype)}
             self[name].update(zip(QUANTILES, quantiles, strict=True))
 
     def __repr__(self) -> str:

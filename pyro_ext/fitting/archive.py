@@ -21,14 +21,16 @@ from ..guides.posterior import Posterior
 from ..guides.written import WrittenPosterior
 from ..joint.log_joint import LogJoint
 from ..joint.program import Parameter
+from ..joint.reads import evaluating
 from ..joint.row_joint import RowJoint
 from ..losses import explicit, semi_implicit
 from ..losses import implicit as critics
 from ..losses.base import Loss
 from .checkpoint import Checkpoint
+from .inventory import Inventory
 from .outcome import Outcome
 
-FORMAT, VERSION = "pyro_ext.FitResult", 3
+FORMAT, VERSION = "pyro_ext.FitResult", 4
 PROBES = 8
 
 GUIDES = {
@@ -65,21 +67,28 @@ def write(
     loss: Loss,
     outcome: Outcome,
     seeds: tuple[int, int],
+    inventory: Inventory,
+    loss_name: str | None = None,
 ) -> None:
-    joint, probes = posterior.joint, posterior.points(torch.cat(list(posterior.draws(PROBES))))[0]
+    joint = posterior.joint
+    with evaluating(inventory.modules), inventory.lent(inventory.buffers()):
+        probes = posterior.points(torch.cat(list(posterior.draws(PROBES))))[0]
+        densities = probe_densities(posterior, probes).cpu() if inventory.has_its_data() else None
     is_rebuildable = isinstance(guide, FramedGuide) and guide.is_rebuildable()
     contents = {
         "format": FORMAT,
         "version": VERSION,
         "guide": _describe(guide, is_rebuildable and type(guide) in GUIDES.values(), posterior),
         "loss": _describe(loss, type(loss) in LOSSES.values(), loss),
+        "loss_name": loss_name or name_of(loss),
         "num_particles": loss.chosen_particles and int(loss.chosen_particles),
         "model_parameters": _values(joint.layout.parameters),
         "guide_parameters": _values(guide_parameters(posterior)),
+        **describe_inventory(inventory),
         "by_rows": joint.is_swept,
         "sites": site_shapes(joint),
         "probes": probes.cpu(),
-        "probe_densities": probe_densities(posterior, probes).cpu(),
+        "probe_densities": densities,
         "outcome": {**asdict(outcome), "losses": torch.tensor(outcome.losses, dtype=torch.float64)},
         "seeds": list(seeds),
     }
@@ -92,16 +101,21 @@ def keeper(
     posterior: Posterior,
     loss: Loss,
     seeds: tuple[int, int],
+    inventory: Inventory,
     earlier: list[float],
 ) -> Callable[..., None]:
     """What offers a fit to ``checkpoint``, given its outcome since the ``earlier`` losses."""
+
+    before = inventory.copies()
 
     def keep(so_far: Callable[[], Outcome], is_last: bool = False) -> None:
         @torch.no_grad()
         def save(path: Path) -> None:
             outcome = replace(so_far(), losses=earlier + so_far().losses)
-            write(path, guide, posterior, loss, outcome, seeds)
+            write(path, guide, posterior, loss, outcome, seeds, inventory)
 
+        if is_last or checkpoint.is_due():
+            inventory.note_learned(before)
         checkpoint.offer(save, is_last)
 
     return keep
@@ -149,6 +163,18 @@ def read(path: str | PathLike[str], kind: str = FORMAT) -> dict[str, Any]:
     return contents
 
 
+def describe_inventory(inventory: Inventory) -> dict[str, Any]:
+    return {
+        "digest": asdict(inventory.digest) if inventory.knows_data else None,
+        "buffers": {key: x.detach().cpu().clone() for key, x in inventory.buffers().items()},
+        "learned_buffers": list(inventory.learned),
+    }
+
+
+def name_of(loss: Loss) -> str:
+    return type(getattr(loss, "elbo", loss)).__name__
+
+
 def guide_parameters(posterior: Posterior) -> dict[str, Parameter]:
     return posterior.written.parameters if isinstance(posterior, WrittenPosterior) else {}
 
@@ -160,14 +186,14 @@ def site_shapes(joint: LogJoint) -> dict[str, list[int]]:
 
 
 def probe_densities(posterior: Posterior, probes: Tensor) -> Tensor:
-    """A fingerprint of the model and its data. A random model has none, and a simulator a part.
+    """A fingerprint of the model on its data. A random model has none, and a simulator a part.
 
-    Nor has a model with an encoder, which serves any rows.
+    Under an encoder, where a pass over the rows is dear, it is that of the first probe.
     """
     joint = posterior.joint.replace(stand_in=None)
-    if joint.is_random or isinstance(posterior, AmortizedPosterior):
-        return probes.new_zeros(0)
-    return joint.fingerprint(probes)
+    if isinstance(posterior, AmortizedPosterior):
+        probes = probes[: 0 if posterior.joint.is_coupled else 1]
+    return probes.new_zeros(0) if joint.is_random or not len(probes) else joint.fingerprint(probes)
 
 
 def _describe(part: Any, is_known: bool, module: torch.nn.Module) -> dict[str, Any]:

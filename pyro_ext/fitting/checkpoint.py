@@ -27,10 +27,13 @@ class Checkpoint:
             )
         return exists
 
+    def is_due(self) -> bool:
+        return self.path is not None and time.monotonic() >= self.due
+
     def offer(self, write: Callable[[Path], None], is_last: bool = False) -> None:
         """Write if it is time to. The fit's random numbers are the same either way."""
         start = time.monotonic()
-        if self.path is None or ranks.own() or (start < self.due and not is_last):
+        if self.path is None or ranks.own() or not (is_last or self.is_due()):
             return
         with ranks.alone(), forked():
             write(self.path)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from .. import ranks
 from ..devices import Device
+from ..errors import UnsupportedModelError
 from ..frame.search import Frame, find_frame
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior
@@ -19,9 +20,10 @@ from ..joint.program import Model, Program, forked, given_or_drawn, seeded
 from ..losses.base import Loss
 from .archive import keeper
 from .checkpoint import Checkpoint
+from .inventory import Inventory
 from .job import require_one_model, share_parameters
 from .likelihood import maximise_likelihood, rows_of_a_flow
-from .load import load
+from .load import restored
 from .outcome import train
 from .pairing import check_pair, joint_and_guide, loss_for, pair
 from .result import FitResult
@@ -47,8 +49,8 @@ def fit(
 ) -> FitResult:
     """Fit the posterior of ``model(*args, **model_kwargs)``, and learn the model's parameters.
 
-    A model that has no latent and observes a ``flows.Flow`` is trained by maximum likelihood.
-    Ctrl-C during training ends it early, and returns the best state so far.
+    A model that has no latent and observes a ``flows.Flow`` is trained by maximum likelihood,
+    with no guide or loss. Ctrl-C during training ends it early, and returns the best state so far.
 
     Args:
         model: A Pyro model.
@@ -90,21 +92,19 @@ def fit(
         program = program if feed is None else feed.shared
         share_parameters(program if feed is None else feed.program)
         if (rows := rows_of_a_flow(program, feed)) is not None:
+            if guide is not None or loss is not None:
+                raise UnsupportedModelError(
+                    "The model has no latent site, and is trained by maximum likelihood. Fit it "
+                    "with no guide and no loss."
+                )
             with progress_bar(progress) as bar:
-                return maximise_likelihood(rows, guide, num_steps, compile, bar, saved)
+                return maximise_likelihood(rows, num_steps, compile, bar, saved)
         if checkpoint is not None and saved.exists():
-            result = load(
-                checkpoint,
-                model,
-                *args,
-                model_kwargs=model_kwargs,
-                batches=feed,
-                guide=guide,
-                loss=loss,
-                device=program.chosen_device,
-            )
-            left = None if num_steps is None else max(0, num_steps - len(result._outcome.losses))
-            if left == 0 or (left is None and result.converged):
+            result = restored(checkpoint, program, feed, guide, loss, is_checkpoint=True)
+            outcome = result._outcome
+            left = None if num_steps is None else max(0, num_steps - len(outcome.losses))
+            is_finished = left == 0 or (left is None and (result.converged or outcome.is_finished))
+            if is_finished and result._inventory.knows_data:
                 return result
             return result.resume(
                 left,
@@ -117,10 +117,11 @@ def fit(
             guide, posterior, trainer, frame = _set_up(program, feed, guide, loss)
             with forked():
                 draws_seed = given_or_drawn(None)
-            keep = keeper(saved, guide, posterior, trainer, (draws_seed, 0), [])
+            inventory = Inventory.of(posterior)
+            keep = keeper(saved, guide, posterior, trainer, (draws_seed, 0), inventory, [])
             outcome = train(guide, posterior, trainer, frame, num_steps, compile, bar, keep)
             keep(lambda: outcome, True)
-        return FitResult(guide, posterior, trainer, outcome, draws_seed)
+        return FitResult(guide, posterior, trainer, outcome, draws_seed, inventory)
 
 
 def _set_up(

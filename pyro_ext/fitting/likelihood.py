@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,20 @@ from .. import ranks
 from ..errors import UnsupportedModelError
 from ..flows import Flow
 from ..flows.density import FlowDistribution
-from ..guides.base import FramedGuide
 from ..guides.state import in_mode
 from ..joint.batches import Batch, Feed, Rows, Table
 from ..joint.cuts import rows_fed, tables_of
 from ..joint.densities import Message, site_log_density
 from ..joint.evaluation import changing_site
 from ..joint.layout import check_data
-from ..joint.program import Program, Visitor, distinct_leaves, seeded
+from ..joint.program import Program, Visitor, distinct_leaves, forked, seeded
 from ..joint.supports import innermost
 from ..joint.survey import MISFITS, Survey
 from ..objectives.base import Estimate, assign
 from . import archive
 from .checkpoint import Checkpoint
+from .digest import Digest
+from .inventory import Inventory
 from .job import require_alike
 from .networks import NetworkStep, ended_on_skipped_steps, rates_for
 from .result import FitResult
@@ -61,16 +63,16 @@ def rows_of_a_flow(program: Program, feed: Feed | None) -> Rows | None:
 
 
 def maximise_likelihood(
-    rows: Rows, guide: Any, num_steps: int | None, compile: Compile, bar: tqdm, saved: Checkpoint
+    rows: Rows, num_steps: int | None, compile: Compile, bar: tqdm, saved: Checkpoint
 ) -> FitResult:
     """With no ``num_steps``, some rows are held out, and training ends once they gain no more."""
-    if isinstance(guide, FramedGuide):
-        raise UnsupportedModelError("The model has no latent site, so fit it with no guide.")
     training = LikelihoodTraining(rows, num_steps is None, compile, bar, saved)
     fault: str | None = f"num_steps={num_steps} was reached"
     try:
         if num_steps is None:
-            fault = training.until_settled()
+            if not training.is_finished:
+                training.fault, training.is_finished = training.until_settled(), True
+            fault = training.fault
         else:
             training.round(num_steps, done=len(training.losses))
     except KeyboardInterrupt:
@@ -109,9 +111,15 @@ class LikelihoodTraining:
         self.step = NetworkStep(self.estimate, leaves, (), rates_for(leaves, *flows), stream)
         self.tensors = [*leaves, *(x for flow in flows for x in flow.buffers())]
         self.losses: list[float] = []
-        self.is_settled = False
-        if saved.path is not None and saved.exists():
-            self._load(saved.path)
+        self.is_finished = False
+        """Whether the stopping rule has ended training, with this ``fault`` if any."""
+        self.fault: str | None = None
+        if saved.path is not None:
+            with forked():
+                run = partial(_Score, rows.some(2).program)
+            self.inventory = Inventory(rows.program, rows, [rows.count], run)
+            if saved.exists():
+                self._load(saved.path)
 
     def estimate(self, batch: Batch) -> Estimate:
         scales = {**batch.program.scales, self.rows.cut.plates[0]: batch.weight}
@@ -121,6 +129,7 @@ class LikelihoodTraining:
         def pause() -> None:
             self.saved.offer(self.save)
 
+        self.is_finished &= done >= steps
         schedule = steps, self.compile, self.bar, self.losses, 1.0, pause, slice(done, None)
         with in_mode(self.flows, training=True):
             self.step.descend(*schedule)
@@ -128,8 +137,6 @@ class LikelihoodTraining:
         ranks.copy_from_first(self.tensors)  # Each rank's running statistics have seen other rows.
 
     def until_settled(self) -> str | None:
-        if self.is_settled:
-            return None
         best, kept = self._held_out_loss(), [tensor.detach().clone() for tensor in self.tensors]
         for steps, end in zip(ROUNDS, itertools.accumulate(ROUNDS), strict=True):
             if end <= len(self.losses) and steps < ROUNDS[-1]:
@@ -138,23 +145,41 @@ class LikelihoodTraining:
             outcome = self._held_out_loss()
             assign(*((kept, self.tensors) if outcome < best else (self.tensors, kept)))
             if not best - outcome > SETTLED_GAIN and steps > ROUNDS[0]:
-                self.is_settled = math.isfinite(outcome)
-                return None if self.is_settled else "the held-out rows have no finite density"
+                return (
+                    None if math.isfinite(outcome) else "the held-out rows have no finite density"
+                )
             best = min(best, outcome)
         return "the limit on steps was reached"
 
     def save(self, path: Path) -> None:
-        contents = {"format": FORMAT, "version": 1, "data": self.fingerprint, "losses": self.losses}
-        tensors = [tensor.detach().cpu() for tensor in self.tensors]
-        archive.replace_file(path, contents | {"tensors": tensors, "settled": self.is_settled})
+        contents = {
+            "format": FORMAT,
+            "version": archive.VERSION,
+            "losses": self.losses,
+            "tensors": [tensor.detach().cpu() for tensor in self.tensors],
+            "settled": self.is_finished,
+            "fault": self.fault,
+            **archive.describe_inventory(self.inventory),
+        }
+        archive.replace_file(path, contents)
 
     def _load(self, path: Path) -> None:
-        contents = archive.read(path, FORMAT)
+        contents, inventory = archive.read(path, FORMAT), self.inventory
         shapes = [[x.shape for x in tensors] for tensors in (contents["tensors"], self.tensors)]
-        if contents["data"] != self.fingerprint or shapes[0] != shapes[1]:
+        buffers = contents.get("buffers", {})
+        if "digest" in contents:
+            is_other = inventory.digest.mismatch(Digest(**contents["digest"]), self.rows)
+        else:
+            is_other = contents["data"] != self.fingerprint
+        if is_other or shapes[0] != shapes[1] or not buffers.keys() <= inventory.slots.keys():
             raise ValueError(f"checkpoint {path} is that of another model or other data.")
-        assign(self.tensors, contents["tensors"])
-        self.losses, self.is_settled = contents["losses"], contents["settled"]
+        assign(
+            self.tensors,
+            [x.to(like) for x, like in zip(contents["tensors"], self.tensors, strict=True)],
+        )
+        inventory.restore(buffers)
+        self.losses, self.is_finished = contents["losses"], contents["settled"]
+        self.fault = contents.get("fault")
 
     @torch.no_grad()
     def _held_out_loss(self) -> float:
@@ -237,7 +262,7 @@ class LikelihoodResult(FitResult):
         return self._execution
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("_posterior", "_seed", "_calls"):
+        if name not in ("_posterior", "_seed", "_calls", "_outcome", "_inventory", "_judged"):
             raise AttributeError(name)
         raise TypeError(
             "The model has no latent site, so this result holds no posterior. The flow itself is "

@@ -1,6 +1,8 @@
 """``load``: from a saved file and its model back to a result."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from os import PathLike
 from typing import Any
 
@@ -9,19 +11,27 @@ from pyro.infer import ELBO
 from torch import Tensor
 
 from ..analysis.assessment import Assessment
-from ..devices import Device
+from ..devices import Device, Operators
 from ..frame.rows import settle_rows
+from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
 from ..guides.posterior import FramedPosterior, Posterior
 from ..joint.batches import Batches, Feed
 from ..joint.log_joint import LogJoint
+from ..joint.planning import has_networks
 from ..joint.program import Model, Parameter, Program, seeded
+from ..joint.reads import evaluating
 from ..joint.row_joint import RowJoint
 from ..objectives.base import assign
 from . import archive
+from .digest import Digest
+from .inventory import Inventory, is_normalising
 from .outcome import Outcome
 from .pairing import check_pair, joint_and_guide, loss_for, pair
 from .result import FitResult
+
+# A GPU's convolutions round to about three digits.
+NETWORK_PRECISION = 1e-3
 
 
 def load(
@@ -33,8 +43,9 @@ def load(
     guide: Any = None,
     loss: ELBO | None = None,
     device: Device | None = None,
+    check_data: bool = True,
 ) -> FitResult:
-    """Read a result that ``FitResult.save`` wrote, and give the model its learned parameters.
+    """Read a result that ``FitResult.save`` wrote, and give the model what it had learned.
 
     Args:
         path: The file.
@@ -46,9 +57,26 @@ def load(
             own, or was not one of this package's.
         loss: Likewise for the loss, to resume with one of Pyro's or your own.
         device: As for ``fit``. It need not be the one that the result was fitted on.
+        check_data: Whether the data must have exactly the values that were fitted. Without it
+            they may differ by rounding, as when another machine has standardised them.
     """
     check_pair(model, guide, loss)
-    saved = archive.read(path)
+    with torch.inference_mode(False):
+        program = Program(model, args, dict(model_kwargs or {})).to(device)
+    return restored(path, program, batches, guide, loss, check_data=check_data)
+
+
+def restored(
+    path: str | PathLike[str],
+    program: Program,
+    batches: Batches | None,
+    guide: Any,
+    loss: ELBO | None,
+    check_data: bool = True,
+    is_checkpoint: bool = False,
+) -> FitResult:
+    """A checkpoint must be of these very rows, even under an encoder."""
+    saved, model, is_given = archive.read(path), program.model, loss is not None
     if guide is None and saved["guide"]["kind"] is None:
         raise ValueError(
             f"{path} holds the state of a guide of your own. Pass a new one as guide=."
@@ -63,7 +91,6 @@ def load(
             saved["num_particles"], **saved["loss"]["options"]
         )
     with seeded(0), torch.inference_mode(False):
-        program = Program(model, args, dict(model_kwargs or {})).to(device)
         if batches is not None:
             batches = batches if isinstance(batches, Feed) else Feed(program, batches)
             program = batches.shared
@@ -81,24 +108,54 @@ def load(
         else:
             posterior, trainer = pair(joint, guide, loss)
             posterior.load_state_dict(saved["guide"]["state"])
-        _restore_parameters(posterior, saved)
-        if isinstance(posterior, FramedPosterior) and isinstance(posterior.joint, RowJoint):
-            settle_rows(posterior.joint, posterior.whitening)
-        trainer.load_state_dict(saved["loss"]["state"])
-        trainer.bind(posterior)
+        inventory = Inventory.of(posterior, saved.get("buffers", ()))
+        takes_any_rows = isinstance(posterior, AmortizedPosterior) and not is_checkpoint
+        is_same = _has_the_same_data(inventory, saved, check_data and not takes_any_rows)
+        inventory.knows_data = is_same or not isinstance(posterior, AmortizedPosterior)
+        with _restoring(posterior, inventory, saved), inventory.lent(inventory.buffers()):
+            if not takes_any_rows and saved["probe_densities"] is not None:
+                _require_same_density(posterior, inventory, saved)
+            if isinstance(posterior, FramedPosterior) and isinstance(posterior.joint, RowJoint):
+                settle_rows(posterior.joint, posterior.whitening)
+            trainer.load_state_dict(saved["loss"]["state"])
+            trainer.bind(posterior)
+    if "buffers" not in saved and any(map(is_normalising, inventory.modules)):
+        warnings.warn(
+            f"{path} has format version {saved['version']}, which holds no running statistics of "
+            "the model's modules. Load those from the modules' own state_dict, or fit again.",
+            stacklevel=3,
+        )
     outcome, (seed, calls) = saved["outcome"], saved["seeds"]
     outcome |= {
         "losses": outcome["losses"].tolist(),
         "assessment": Assessment(**outcome["assessment"]),
     }
-    result = FitResult(guide, posterior, trainer, Outcome(**outcome), seed)
+    result = FitResult(guide, posterior, trainer, Outcome(**outcome), seed, inventory)
     result._calls = calls
+    if not is_given:
+        result._loss_name = saved.get("loss_name", result._loss_name)
     return result
 
 
-def _restore_parameters(posterior: Posterior, saved: dict[str, Any]) -> None:
-    """They are put back as they were if the model then turns out to be another."""
-    leaves, values = [], []
+def _has_the_same_data(inventory: Inventory, saved: dict[str, Any], must: bool) -> bool:
+    """False too if the file does not say."""
+    if saved.get("digest") is None:
+        return False
+    digest = Digest(**saved["digest"])
+    if not must:
+        return not inventory.digest.differences(digest)
+    if part := inventory.digest.mismatch(digest, inventory.rows):
+        raise ValueError(
+            f"The saved result is for other data: {part} differs. Pass the data that it was fitted "
+            "with, or fit afresh. If they differ only by rounding, load it with check_data=False."
+        )
+    return True
+
+
+@contextmanager
+def _restoring(posterior: Posterior, inventory: Inventory, saved: dict[str, Any]) -> Iterator[None]:
+    """Parameters and buffers are put back as they were if the model then proves to be another."""
+    leaves, values, buffers = [], [], saved.get("buffers", {})
     for owner, live in (
         ("model", posterior.joint.layout.parameters),
         ("guide", archive.guide_parameters(posterior)),
@@ -107,20 +164,65 @@ def _restore_parameters(posterior: Posterior, saved: dict[str, Any]) -> None:
         _require_same(f"{owner} parameters", _shapes(stored), _shapes(_leaves(live)))
         leaves += [live[name].leaf for name in stored]
         values += [value.to(live[name].leaf) for name, value in stored.items()]
-    before = [leaf.detach().clone() for leaf in leaves]
+    if not buffers.keys() <= inventory.slots.keys():
+        raise ValueError(
+            f"The saved result is for another model. Its modules have the buffers {list(buffers)}, "
+            f"not {list(inventory.slots)}."
+        )
+    before, own_buffers = [leaf.detach().clone() for leaf in leaves], inventory.copies()
     assign(leaves, values)
-    like = posterior.family.base.origin
-    found = archive.probe_densities(posterior, saved["probes"].to(like)).double().cpu()
-    wanted = saved["probe_densities"]
-    precision = 100 * max(torch.finfo(like.dtype).eps, torch.finfo(wanted.dtype).eps, 1e-9)
-    if len(found) != len(wanted) or not torch.allclose(
-        found, wanted.double(), precision, 0.01, equal_nan=True
-    ):
+    inventory.restore(buffers)
+    try:
+        yield
+    except ValueError:
         assign(leaves, before)
+        inventory.restore(own_buffers)
+        raise
+    learned = saved.get("learned_buffers", ())
+    inventory.learned = {key: x for key, x in inventory.copies().items() if key in learned}
+
+
+def _require_same_density(
+    posterior: Posterior, inventory: Inventory, saved: dict[str, Any]
+) -> None:
+    like, probes, wanted = posterior.family.base.origin, saved["probes"], saved["probe_densities"]
+
+    def densities() -> Tensor:
+        with evaluating(inventory.modules) if saved["version"] >= 4 else nullcontext():
+            return archive.probe_densities(posterior, probes.to(like)).double().cpu()
+
+    precision = 100 * max(torch.finfo(like.dtype).eps, torch.finfo(probes.dtype).eps, 1e-9)
+    if isinstance(posterior, AmortizedPosterior):
+        is_exact = saved.get("digest") and not inventory.digest.differences(
+            Digest(**saved["digest"])
+        )
+        if not (is_exact and len(wanted)):
+            return
+        precision = NETWORK_PRECISION if has_networks(posterior.joint) else precision
+    found, slack = densities(), 0.01
+
+    def agree() -> bool:
+        return torch.allclose(found, wanted.double(), precision, slack, equal_nan=True)
+
+    if len(found) == len(wanted) and probes.dtype != torch.float64 and not agree():
+        # Large terms that cancel left an error far beyond the precision of their sum.
+        with _SinglePrecision():
+            rounded = densities()
+        slack += 10 * float((rounded - found).abs().nan_to_num(0.0, 0.0).max())
+    if len(found) != len(wanted) or not agree():
         raise ValueError(
             "The saved result is for another model or other data: the sites agree, but the density "
             "does not. Pass the model and the arguments that it was fitted with."
         )
+
+
+class _SinglePrecision(Operators):
+    """Rounds what each operator gives, as if it had worked in float32."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = func(*args, **kwargs or {})
+        is_new = isinstance(found, Tensor) and not (func.is_view or func._schema.is_mutable)
+        return found.float().double() if is_new and found.dtype == torch.float64 else found
 
 
 def _require_same(what: str, saved: dict[str, list[int]], found: dict[str, list[int]]) -> None:

@@ -2,7 +2,10 @@
 
 import copy
 import html
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from os import PathLike
@@ -17,22 +20,28 @@ from ..analysis.assessment import can_weigh
 from ..analysis.diagnostics import Diagnostics, diagnose
 from ..analysis.export import to_datatree
 from ..analysis.importance import resampled
+from ..analysis.rows import weigh_amortized
 from ..analysis.summary import Summary
 from ..checks import require_count
-from ..errors import NoDensityError
+from ..errors import NoDensityError, UnsupportedModelError
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.posterior import FramedPosterior, Posterior
+from ..guides.quantiles import angles_in, unwrapped
+from ..joint.arguments import are_equal
 from ..joint.batches import Feed
 from ..joint.layout import inspect
 from ..joint.log_joint import collect
+from ..joint.new_rows import latents_of_old_rows
 from ..joint.planning import on_other_rows
 from ..joint.prediction import log_likelihood, predict
-from ..joint.program import seeded
+from ..joint.program import forked, seeded
+from ..joint.reads import evaluating
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..objectives.base import assign
-from .archive import keeper, write
+from .archive import keeper, name_of, write
 from .checkpoint import Checkpoint
+from .inventory import Inventory, is_normalising
 from .outcome import Outcome, train
 from .step import Compile, check_schedule, progress_bar
 
@@ -42,34 +51,46 @@ if TYPE_CHECKING:
 
 Sites = str | Sequence[str] | None
 PLOTTED_DRAWS, MOST_SHOWN_ROWS = 4000, 200
+FEWEST_WEIGHED_ROWS = 8
+CHANGED = "the guide has changed since it was judged, and resume() judges it again"
 
 
 class FitResult:
     """A fitted posterior.
 
     Attributes:
-        guide: The trained guide, for ``Predictive`` or for more steps of ``SVI``.
+        guide: The trained guide, for ``Predictive`` or for more steps of ``SVI``. Those end the
+            verdict, until ``resume`` gives another.
     """
 
     def __init__(
-        self, guide: Any, posterior: Posterior, loss: Loss, outcome: Outcome, seed: int
+        self,
+        guide: Any,
+        posterior: Posterior,
+        loss: Loss,
+        outcome: Outcome,
+        seed: int,
+        inventory: Inventory,
     ) -> None:
         self.guide, self._posterior, self._seed, self._calls = guide, posterior, seed, 0
         # A copy with its own list of submodules, since the user's loss may train another guide.
         self._loss = copy.copy(loss)
         self._loss._modules = dict(loss._modules)
+        self._inventory, self._loss_name = inventory, name_of(loss)
         self._record(outcome)
 
     @property
     def converged(self) -> bool:
-        """Whether the posterior passed the checks that ``fit`` stops by."""
-        return self._outcome.fault is None
+        """Whether the posterior, as it stands, passed the checks that ``fit`` stops by."""
+        return self._verdict().fault is None
 
     @property
     def stop_reason(self) -> str:
         """Why fitting ended, and how good the posterior was by then."""
-        outcome = self._outcome
-        if self.converged:
+        outcome = self._verdict()
+        if outcome.fault == CHANGED:
+            return f"not converged: {CHANGED}"
+        if outcome.fault is None:
             return f"converged after {len(outcome.losses)} steps ({outcome.assessment})"
         return f"not converged: {outcome.fault} ({outcome.assessment})"
 
@@ -99,7 +120,7 @@ class FitResult:
         """
         names = _names("sites", sites, self._posterior.joint.layout.order)
         with self._drawing(n, seed):
-            return collect((self._posterior.sites(x, names) for x in self._draws(n, resample)), n)
+            return _gather(lambda x: self._posterior.sites(x, names), self._draws(n, resample), n)
 
     def infer(
         self,
@@ -110,10 +131,10 @@ class FitResult:
         seed: int | None = None,
     ) -> dict[str, Tensor]:
         """As ``sample``, for the new rows in these arguments. It needs ``AutoAmortized``."""
-        posterior, joint = self._on_other_rows("infer", args, model_kwargs)
-        names = _names("sites", sites, joint.layout.order)
         with self._drawing(n, seed):
-            return collect((posterior.sites(x, names, joint) for x in posterior.draws(n)), n)
+            posterior, joint = self._on_other_rows("infer", args, model_kwargs)
+            names = _names("sites", sites, joint.layout.order)
+            return _gather(lambda x: posterior.sites(x, names, joint), posterior.draws(n), n)
 
     def log_likelihood(
         self,
@@ -123,9 +144,10 @@ class FitResult:
         seed: int | None = None,
     ) -> Tensor:
         """A lower bound on the log-likelihood of each of these rows. It needs ``AutoAmortized``."""
-        require_count("num_draws", num_draws)
-        posterior, joint = self._on_other_rows("log_likelihood", args, model_kwargs)
-        with self._drawing(1, seed):
+        with self._drawing(1, seed), evaluating(self._inventory.modules):
+            posterior, joint = self._on_other_rows("log_likelihood", args, model_kwargs)
+            numbers = FEWEST_WEIGHED_ROWS * joint.row_layout.row_elements
+            require_count("num_draws", num_draws, numbers_each=numbers)
             return posterior.log_likelihood(joint, num_draws)
 
     def predict(
@@ -135,6 +157,7 @@ class FitResult:
         model_kwargs: Mapping[str, Any] | None = None,
         sites: Sites = None,
         fresh: Sites = (),
+        keep: Sites = (),
         seed: int | None = None,
     ) -> dict[str, Tensor]:
         """``n`` posterior-predictive draws of each observed and deterministic site.
@@ -145,60 +168,78 @@ class FitResult:
                 ignored where they are observed, and may be None.
             model_kwargs: New keyword arguments.
             sites: Only these sites.
-            fresh: Latent sites to draw from their prior, such as the effects of new groups. With
-                new arguments, discrete sites in a plate or a chain always are, and so are an
-                encoder's.
+            fresh: Latent sites to draw from their prior, such as those of new rows or groups. For
+                new rows, their discrete sites always are, and so are an encoder's.
+            keep: Latent sites of the fitted rows that hold for these arguments too, as when asking
+                what the same rows would do with other covariates.
             seed: As for ``sample``.
         """
         joint = self._posterior.joint
         program = joint.program.called_with(args, model_kwargs or {})
         latents = [*joint.latent_names, *joint.layout.discrete]
         fresh = _names("fresh", fresh, latents) if fresh else []
-        if not joint.program.equals(program):
-            fresh += [name for name, site in joint.layout.discrete.items() if site.is_local]
-        if isinstance(self._posterior, AmortizedPosterior) and not joint.program.equals(
-            program, True
-        ):
-            fresh += self._posterior.joint.row_layout.local
+        keep = _names("keep", keep, [x for x in latents if x not in fresh]) if keep else []
         is_streamed = isinstance(joint, RowJoint) and isinstance(joint.rows, Feed)
         whole = joint.plain(joint.example) if is_streamed and args else joint.whole()  # type: ignore[attr-defined]
-        kept = [name for name in latents if name not in fresh]
 
         def chunk(x: Tensor) -> dict[str, Tensor]:
             found = predict(whole, program, self._posterior.sites(x, kept) if kept else {}, x)
             return {name: found[name] for name in _names("sites", sites, list(found))}
 
         with self._drawing(n, seed):
-            return collect(map(chunk, self._draws(n)), n)
+            old = [x for x in latents_of_old_rows(joint, program) if x not in (*fresh, *keep)]
+            self._refuse_old_rows(old)
+            kept = [name for name in latents if name not in (*fresh, *old)]
+            return _gather(chunk, self._draws(n), n)
 
     def summary(self, n: int = 4000, *, sites: Sites = None) -> Summary:
-        """The mean, standard deviation and quantiles of each element, from ``n`` draws."""
+        """The mean, standard deviation and quantiles of each element, from ``n`` draws.
+
+        Those of an angle are circular.
+        """
         require_count("n", n, minimum=2)
-        return Summary(self._overview(n, sites))
+        return Summary(*self._overview(n, sites))
 
     def diagnose(self) -> Diagnostics:
         """The ELBO, the log evidence, Pareto k, and a verdict that agrees with ``converged``."""
+        outcome, posterior = self._verdict(), self._posterior
         with self._drawing(1, self._seed):
-            truth = self._loss.truth_for(self._posterior)
-            return diagnose(truth, self._outcome.assessment, self._outcome.fault)
+            truth, assessment = self._loss.truth_for(posterior), outcome.assessment
+            if outcome.fault == CHANGED and isinstance(posterior, AmortizedPosterior):
+                assessment = weigh_amortized(posterior)
+            elif outcome.fault == CHANGED:
+                assessment = self._loss.judge(truth)
+            return diagnose(truth, assessment, outcome.fault)
 
     def to_datatree(self, n: int = 1000, *, seed: int | None = None) -> DataTree:
         """``n`` draws for ArviZ, with the data, log-likelihood and predictions. Needs xarray."""
-        joint = self._posterior.joint.whole()
-        with self._drawing(n, seed):
-            draws = collect(map(self._posterior.sites, self._draws(n)), n)
+        joint, masks = self._posterior.joint.whole(), dict[str, Tensor]()
+
+        def chunk(x: Tensor) -> dict[str, Tensor]:
+            draws = self._posterior.sites(x)
             latents = {
                 name: draws[name] for name in (*joint.layout.latents, *joint.layout.discrete)
             }
-            groups = {"posterior": draws, "log_likelihood": log_likelihood(joint, latents)}
+            terms, counted = log_likelihood(joint, latents)
+            masks.update({name: m.any(0) | masks.get(name, False) for name, m in counted.items()})
+            found = {"posterior": draws, "log_likelihood": terms}
             with suppress(NotImplementedError):  # A likelihood need not have a sampler.
-                predicted = predict(joint, joint.program, latents, next(iter(latents.values())))
-                groups["posterior_predictive"] = {
+                predicted = predict(joint, joint.program, latents, x)
+                found["posterior_predictive"] = {
                     name: predicted[name] for name in joint.layout.observed
                 }
+            return {
+                f"{group}/{name}": found[group][name] for group in found for name in found[group]
+            }
+
+        groups: dict[str, dict[str, Tensor]] = {}
+        with self._drawing(n, seed):
+            for key, values in _gather(chunk, self._draws(n), n).items():
+                group, name = key.split("/", 1)
+                groups.setdefault(group, {})[name] = values
             # A model that runs by rows was inspected on only a few.
             layout = inspect(joint.program) if self._posterior.joint.is_swept else joint.layout
-        return to_datatree(layout, groups)
+        return to_datatree(layout, groups, masks)
 
     def plot_loss(self) -> Figure:
         """The loss at each step. Like the other plots, it needs matplotlib."""
@@ -210,13 +251,13 @@ class FitResult:
         """A histogram for each element, up to 24."""
         from ..analysis.plots import plot_marginals
 
-        return plot_marginals(self._overview(PLOTTED_DRAWS, sites))
+        return plot_marginals(self._plotted(sites))
 
     def plot_pairs(self, sites: Sites = None) -> Figure:
         """Each element against each other, up to 6."""
         from ..analysis.plots import plot_pairs
 
-        return plot_pairs(self._overview(PLOTTED_DRAWS, sites))
+        return plot_pairs(self._plotted(sites))
 
     def resume(
         self,
@@ -229,7 +270,16 @@ class FitResult:
     ) -> FitResult:
         """Train on from here, in place, and return this result. The arguments are ``fit``'s."""
         check_schedule(num_steps, compile)
-        assign(self._leaves(), self._learned)
+        if not self._has_changed():
+            assign(self._leaves(), self._learned)
+            self._inventory.restore(self._inventory.learned)
+        if self._loss_name != name_of(self._loss):
+            warnings.warn(
+                f"This result was fitted with {self._loss_name}, and goes on with "
+                f"{name_of(self._loss)}. To keep the first, pass it to load as loss=.",
+                stacklevel=2,
+            )
+        self._loss_name, self._inventory.knows_data = name_of(self._loss), True
         parts, earlier = (self.guide, self._posterior, self._loss), self._outcome.losses
         with (
             ranks.together(distributed),
@@ -237,7 +287,8 @@ class FitResult:
             seeded(ranks.agreed(self._next_seed())),
             torch.inference_mode(False),
         ):
-            keep = keeper(Checkpoint(checkpoint), *parts, (self._seed, self._calls), earlier)
+            seeds = self._seed, self._calls
+            keep = keeper(Checkpoint(checkpoint), *parts, seeds, self._inventory, earlier)
             outcome = train(*parts, None, num_steps, compile, bar, keep)
             keep(lambda: outcome, True)
         self._record(replace(outcome, losses=earlier + outcome.losses))
@@ -245,15 +296,9 @@ class FitResult:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file, for ``pyro_ext.load``. It holds neither the model nor its data."""
+        parts = self.guide, self._posterior, self._loss, self._verdict()
         with self._drawing(1, 0):
-            write(
-                path,
-                self.guide,
-                self._posterior,
-                self._loss,
-                self._outcome,
-                (self._seed, self._calls),
-            )
+            write(path, *parts, (self._seed, self._calls), self._inventory, self._loss_name)
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -276,13 +321,13 @@ class FitResult:
         return [
             f"FitResult: {self.stop_reason}",
             f"  guide    {getattr(guide, '__name__', type(guide).__name__)}",
-            f"  loss     {type(getattr(self._loss, 'elbo', self._loss)).__name__}",
+            f"  loss     {self._loss_name}",
             f"  steps    {self.execution}",
             f"  latents  {', '.join(sites[:12])}{', ...' * (len(sites) > 12)}",
         ]
 
-    def _overview(self, n: int, sites: Sites) -> dict[str, Tensor]:
-        """By default without the latents of each row, if the rows are many."""
+    def _overview(self, n: int, sites: Sites) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Draws and their angles. By default without each row's latents, if the rows are many."""
         joint = self._posterior.joint
         if sites is None and isinstance(joint, RowJoint) and joint.rows.count > MOST_SHOWN_ROWS:
             sites = joint.judged_sites
@@ -291,7 +336,28 @@ class FitResult:
                     f"Every latent belongs to one of many rows. Name one of {joint.latent_names} "
                     "in sites, or draw a few rows with infer."
                 )
-        return self.sample(n, sites=sites, seed=self._seed)
+        draws = self.sample(n, sites=sites, seed=self._seed)
+        with self._drawing(1, self._seed):
+            return draws, angles_in(joint, draws)
+
+    def _plotted(self, sites: Sites) -> dict[str, Tensor]:
+        draws, angles = self._overview(PLOTTED_DRAWS, sites)
+        return {name: unwrapped(values, angles.get(name)) for name, values in draws.items()}
+
+    def _refuse_old_rows(self, names: list[str]) -> None:
+        """Discrete sites and an encoder's need no asking to be drawn afresh."""
+        posterior = self._posterior
+        local = (
+            posterior.joint.row_layout.local if isinstance(posterior, AmortizedPosterior) else ()
+        )
+        names = [x for x in names if x not in posterior.joint.layout.discrete and x not in local]
+        if names:
+            listed = str(names[:6])[:-1] + (", ...]" if len(names) > 6 else "]")
+            raise UnsupportedModelError(
+                f"Site '{names[0]}' belongs to the fitted rows or groups, and these arguments have "
+                f"others. To draw it from its prior, pass fresh={listed}. If they are the same "
+                f"ones, pass keep={listed}."
+            )
 
     def _on_other_rows(
         self, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
@@ -304,6 +370,25 @@ class FitResult:
     def _record(self, outcome: Outcome) -> None:
         self._outcome = outcome
         self._learned = [leaf.detach().clone() for leaf in self._leaves()]
+        self._judged = {key: value.clone() for key, value in self._guide_state().items()}
+
+    def _guide_state(self) -> dict[str, Tensor]:
+        """Without an encoder's network, which may serve other fits, and of which it has a copy."""
+        state = self._posterior.state_dict()
+        return {key: x for key, x in state.items() if not key.startswith("encoder.network.")}
+
+    def _has_changed(self) -> bool:
+        state, judged = self._guide_state(), self._judged
+        return state.keys() != judged.keys() or not all(
+            are_equal(state[key], value) for key, value in judged.items()
+        )
+
+    def _verdict(self) -> Outcome:
+        """The outcome of training, unless the guide has moved since, as under ``SVI``."""
+        if not self._has_changed():
+            return self._outcome
+        assessment = replace(self._outcome.assessment, kl=math.nan, moment_error=math.nan)
+        return replace(self._outcome, assessment=assessment, fault=CHANGED, is_finished=False)
 
     def _leaves(self) -> list[Tensor]:
         """Those that a later fit would overwrite. Our own guides get new ones for each fit."""
@@ -313,7 +398,7 @@ class FitResult:
 
     def _draws(self, n: int, resample: bool = False) -> Iterator[Tensor]:
         posterior, refine = self._posterior, self._loss.refinement(self._posterior)
-        if posterior.joint.is_swept and self._outcome.assessment.is_excellent:
+        if posterior.joint.is_swept and self._verdict().assessment.is_excellent:
             refine = None  # HMC could not show in the draws, and would sweep the rows for each.
         if resample and not can_weigh(posterior):
             raise NoDensityError(
@@ -328,20 +413,45 @@ class FitResult:
 
     @contextmanager
     def _drawing(self, n: int, seed: int | None) -> Iterator[None]:
-        """Seeded, without gradients, and with the parameters that this fit learned."""
+        """Seeded, without gradients, and with the parameters and buffers that this fit learned.
+
+        A guide that has been trained on goes with the model as that now stands.
+        """
         require_count("n", n)
         seed = self._next_seed() if seed is None else seed
         require_count("seed", seed, minimum=0)
-        leaves = self._leaves()
+        inventory, is_own = self._inventory, not self._has_changed()
+        leaves = self._leaves() if is_own else []
         current = [leaf.data for leaf in leaves]
+        # Rows under an encoder are independent, as they are not under a batch's own statistics.
+        is_amortized = isinstance(self._posterior, AmortizedPosterior)
+        norms = filter(is_normalising, inventory.modules if is_amortized else ())
         try:
-            for leaf, learned in zip(leaves, self._learned, strict=True):
+            for leaf, learned in zip(leaves, self._learned, strict=False):
                 leaf.data = learned
-            with seeded(seed), torch.inference_mode(False), torch.no_grad():
+            with (
+                seeded(seed),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                inventory.lent(inventory.learned if is_own else {}),
+                evaluating(norms),
+            ):
                 yield
         finally:
             for leaf, data in zip(leaves, current, strict=True):
                 leaf.data = data
+
+
+def _gather(
+    function: Callable[[Tensor], dict[str, Tensor]], chunks: Iterator[Tensor], n: int
+) -> dict[str, Tensor]:
+    """``function`` of all ``n`` draws, once a single one has shown that they are within limits."""
+    first = next(chunks)
+    if n > 1:
+        with forked():
+            numbers = sum(values.numel() for values in function(first[:1]).values())
+        require_count("n", n, numbers_each=numbers)
+    return collect(map(function, itertools.chain([first], chunks)), n)
 
 
 def _names(argument: str, wanted: Sites, known: list[str]) -> list[str]:

@@ -34,13 +34,15 @@ def predict(
 
 
 @torch.no_grad()
-def log_likelihood(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For each draw, the log density of each observed element. A masked one has zero.
+def log_likelihood(
+    joint: LogJoint, draws: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """For each draw, the log density of each observed element; and of masked sites, which count.
 
     A row's own discrete latents are summed out, since they were drawn to suit that very row.
     """
 
-    def score_one(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def score_one(values: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         run = _Scorer(joint, values)
         joint.program.run(run)
         elimination = (
@@ -55,7 +57,10 @@ def log_likelihood(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Te
                 for name, rows in summed.items()
                 if rows.numel() == run.shapes[name].numel()
             }
-        return run.found
+        return run.found, {
+            name: mask.reshape(*run.found[name].shape, -1).any(-1)
+            for name, mask in run.masks.items()
+        }
 
     return joint.map(score_one, dict(draws), chunked=True)
 
@@ -81,6 +86,7 @@ class _Scorer(_Replay):
     def __init__(self, joint: LogJoint, values: Mapping[str, Tensor]) -> None:
         super().__init__(joint, values)
         self.shapes: dict[str, torch.Size] = {}
+        self.masks: dict[str, Tensor] = {}
 
     def observed(self, site: Message) -> None:
         name = site["name"]
@@ -89,6 +95,8 @@ class _Scorer(_Replay):
             if terms is not None:
                 self.found[name] = terms
                 self.shapes[name] = terms.shape[: terms.dim() - reinterpreted_dims(site["fn"])]
+                if isinstance(mask := site_mask(site), Tensor):
+                    self.masks[name] = mask.expand(terms.shape)
 
 
 class _Predictor(_Replay):
