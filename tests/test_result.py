@@ -255,6 +255,8 @@ def test_masked_observations_have_no_log_likelihood():
     assert set(found) == set(wanted)
     for name, rows in wanted.items():
         assert_close(torch.tensor(found[name].values), exact[..., rows])
+        assert tree["observed_data"][name].values.tolist() == y[rows].tolist()
+        assert tree["posterior_predictive"][name].dims == found[name].dims
     assert found["handler"][found["handler"].dims[-1]].values.tolist() == [0, 2]
 
 

@@ -17,7 +17,7 @@ def to_datatree(
 ) -> xarray.DataTree:
     """``drawn`` has the groups whose first dimension is the draw. Those are one chain.
 
-    The log-likelihood has only the elements that ``masks`` keep.
+    The groups that ArviZ compares with each other have only the elements that ``masks`` keep.
     """
     import xarray
 
@@ -34,14 +34,21 @@ def to_datatree(
         for title, sites in drawn.items()
         if sites
     }
-    if masks:
-        groups["log_likelihood"] = _without_masked(groups["log_likelihood"], masks)
     if layout.observed:
         groups["observed_data"] = group(layout.observed, [])
+    for title, leading in (
+        ("log_likelihood", 2),
+        ("posterior_predictive", 2),
+        ("observed_data", 0),
+    ):
+        if masks and title in groups:
+            groups[title] = _without_masked(groups[title], masks, leading)
     return xarray.DataTree.from_dict(groups)
 
 
-def _without_masked(dataset: xarray.Dataset, masks: Mapping[str, Tensor]) -> xarray.Dataset:
+def _without_masked(
+    dataset: xarray.Dataset, masks: Mapping[str, Tensor], leading: int
+) -> xarray.Dataset:
     """Coordinates say which rows are left. Sites that keep others get dimensions of their own."""
     import xarray
 
@@ -51,7 +58,7 @@ def _without_masked(dataset: xarray.Dataset, masks: Mapping[str, Tensor]) -> xar
         if name in masks:
             if not (mask := masks[name].cpu().numpy()).any():
                 continue
-            site = _selected(site, mask)
+            site = _selected(site, mask, leading)
         clashes = {
             dim: f"{name}_{dim}"
             for dim in site.dims
@@ -62,16 +69,18 @@ def _without_masked(dataset: xarray.Dataset, masks: Mapping[str, Tensor]) -> xar
     return xarray.Dataset({x: sites[x] for x in dataset if x in sites}, attrs=dataset.attrs)
 
 
-def _selected(site: xarray.DataArray, mask: np.ndarray) -> xarray.DataArray:
+def _selected(site: xarray.DataArray, mask: np.ndarray, leading: int) -> xarray.DataArray:
     """Unless whole rows or columns are masked, the elements go in one dimension, by flat index."""
-    axes = set(range(mask.ndim))
+    stop, axes = leading + mask.ndim, set(range(mask.ndim))
+    if site.shape[leading:stop] != mask.shape:  # Data that the model broadcasts.
+        return site
     kept = [np.flatnonzero(mask.any(tuple(axes - {axis}))) for axis in range(mask.ndim)]
     if mask[np.ix_(*kept)].all():
-        return site.isel(dict(zip(site.dims[2:], kept, strict=True)))
-    coords = {dim: site[dim] for dim in site.dims[:2]} | {
-        f"{site.name}_element": np.flatnonzero(mask)
-    }
-    return type(site)(site.to_numpy()[:, :, mask], coords, list(coords))
+        return site.isel(dict(zip(site.dims[leading:stop], kept, strict=True)))
+    flat, dims = f"{site.name}_element", site.dims
+    dims = (*dims[:leading], flat, *dims[stop:])
+    coords = {dim: np.flatnonzero(mask) if dim == flat else site[dim] for dim in dims}
+    return type(site)(site.to_numpy()[(*[slice(None)] * leading, mask)], coords, dims)
 
 
 def _dims(layout: Layout, name: str, shape: tuple[int, ...]) -> list[str]:
