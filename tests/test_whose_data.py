@@ -326,6 +326,13 @@ def test_as_many_new_rows_do_not_get_the_old_rows_latents(model):
         assert_close(found["y"], y.expand(3, 4), atol=0.1, rtol=0)
 
 
+def test_new_rows_in_the_tensor_that_held_the_old_are_new():
+    x = torch.zeros(4)
+    result = fit(in_a_plate, x, wave(4), num_steps=0)
+    with pytest.raises(UnsupportedModelError, match="fresh="):
+        result.predict(3, x.add_(100))
+
+
 def test_new_rows_keep_the_latents_of_their_groups_and_features():
     def model(x, y=None):
         with pyro.plate("features", x.shape[1]):

@@ -131,7 +131,7 @@ class FitResult:
         seed: int | None = None,
     ) -> dict[str, Tensor]:
         """As ``sample``, for the new rows in these arguments. It needs ``AutoAmortized``."""
-        with self._drawing(n, seed):
+        with self._drawing(n, seed), evaluating(self._inventory.modules):
             posterior, joint = self._on_other_rows("infer", args, model_kwargs)
             names = _names("sites", sites, joint.layout.order)
             return _gather(lambda x: posterior.sites(x, names, joint), posterior.draws(n), n)
@@ -187,7 +187,8 @@ class FitResult:
             return {name: found[name] for name in _names("sites", sites, list(found))}
 
         with self._drawing(n, seed):
-            old = [x for x in latents_of_old_rows(joint, program) if x not in (*fresh, *keep)]
+            old = latents_of_old_rows(joint, program, not self._inventory.has_its_data())
+            old = [name for name in old if name not in (*fresh, *keep)]
             self._refuse_old_rows(old)
             kept = [name for name in latents if name not in (*fresh, *old)]
             return _gather(chunk, self._draws(n), n)

@@ -43,18 +43,19 @@ def has_new_rows(joint: RowJoint, program: Program) -> bool:
     return Survey(program, until=plate).size(plate) != Survey(joint.program, plate).size(plate)
 
 
-def latents_of_old_rows(joint: LogJoint, program: Program) -> list[str]:
+def latents_of_old_rows(joint: LogJoint, program: Program, overwritten: bool = False) -> list[str]:
     """Those whose shape or number follows the length of data that ``program`` replaces.
 
-    A series that is only extended keeps the sites that it has, where their shapes allow.
+    A series that is only extended keeps the sites that it has, where their shapes allow. If the
+    fit's data have been ``overwritten``, all count as replaced.
     """
-    if joint.program.is_call(program):
+    if joint.program.is_call(program) and not overwritten:
         return []
     if isinstance(joint, RowJoint):
-        found = list(joint.row_layout.axes) if has_new_rows(joint, program) else []
+        found = list(joint.row_layout.axes) if overwritten or has_new_rows(joint, program) else []
         if not isinstance(joint.rows, Table) or not joint.row_layout.has_globals:
             return found
-        others = latents_of_old_rows(joint.whole(), program)
+        others = latents_of_old_rows(joint.whole(), program, overwritten)
         return list(dict.fromkeys(found + others))
     layout, fitted = joint.layout, joint.program
     shapes = {name: latent.shape for name, latent in layout.latents.items()}
@@ -64,6 +65,7 @@ def latents_of_old_rows(joint: LogJoint, program: Program) -> list[str]:
     pairs, asked = replaced_arrays(fitted, program), _shapes(layout, program)
     found = [name for name, shape in shapes.items() if asked.get(name, shape) != shape]
     pairs = [(old, new) for old, new in pairs if not _extends(old, new)]
+    pairs += [(old, old) for old in _arrays(fitted).values()] if overwritten else []
     if pairs and asked:
         found += _following(layout, shapes, asked)
     for length in _lengths(layout, [old for old, new in pairs if old.shape == new.shape]):
