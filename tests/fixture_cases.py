@@ -1,6 +1,7 @@
-"""The models behind ``fixtures/0.3.0``, which must not change.
+"""The models behind ``fixtures/0.3.0`` and ``fixtures/version_4.pt``, which must not change.
 
-Run as a script, it has the installed release write such a folder: ``fixture_cases.py FOLDER``.
+Run as a script, it has the installed release write a folder like the first:
+``fixture_cases.py FOLDER``.
 """
 
 import sys
@@ -55,6 +56,15 @@ def large_counts(trials, hits):
     chance = pyro.sample("chance", dist.Beta(1.0, 1.0))
     with pyro.plate("rows", len(hits)):
         pyro.sample("hits", dist.Binomial(trials, chance), obs=hits)
+
+
+def held_offsets(offsets):
+    def model(y, index):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(mu + offsets[index], 1.0), obs=y)
+
+    return model
 
 
 def written_guide(y):

@@ -100,7 +100,7 @@ def test_a_flows_checkpoint(tmp_path):
     assert_close(flow().log_prob(wave(3, 2)), record["densities"], rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["large_counts", "mixture", "written"])
+@pytest.mark.parametrize("name", ["large_counts", "float64_data", "mixture", "written"])
 def test_a_result_in_single_precision_opens_in_double(name, float64):
     result = loaded(name, widen=True)
     draws = result.sample(10_000)
@@ -112,3 +112,13 @@ def test_an_encoders_checkpoint_with_no_digest_is_judged_again(tmp_path):
     path = shutil.copy(FOLDER.parent / "version_2_amortized.pt", tmp_path)
     assert load(path, row_model, exact_models.Y).converged
     assert not fit(row_model, exact_models.Y + 5, num_steps=0, checkpoint=path).converged
+
+
+def test_a_version_4_file_knows_its_data():
+    """It was fitted in batches of two. Digests must be computed as they were then."""
+    path, y = FOLDER.parent / "version_4.pt", wave(6)
+    loaded = load(path, cases.held_offsets(wave(6)), batches=[(y, torch.arange(6))])
+    assert_moments(loaded.sample(10_000)["mu"], 0.0, 7**-0.5)
+    for offsets, rows in ((y + 2**-20, y), (y, y + 2**-20)):
+        with pytest.raises(ValueError, match="differs"):
+            load(path, cases.held_offsets(offsets), batches=[(rows, torch.arange(6))])
