@@ -95,8 +95,8 @@ def in_fit(flow, images):
     return lambda: step(0.01)
 
 
-def compare_steps(layers, hidden, shape, scales=2):
-    """By turns, on batches of the same size."""
+def glow_steps(layers, hidden, shape, scales=2):
+    """Steps on batches of the same size, and the sizes of the flows."""
     ours, fitted = (
         flows.Glow(shape, num_layers=layers, hidden_dim=hidden, scales=scales) for _ in range(2)
     )
@@ -106,9 +106,13 @@ def compare_steps(layers, hidden, shape, scales=2):
         "ours": by_adam(ours, lambda: ours().log_prob(images[:BATCH])),
         "fit": in_fit(fitted, images),
     }
+    return steps, f"{shape}, {hidden} hidden, {count(ours)} and {count(peer)} weights"
+
+
+def compare_steps(*size):
+    steps, sizes = glow_steps(*size)
     times = milliseconds(steps, repeats=5, calls=2)
     cells = [f"{name} {ms:.0f} ms, {times['normflows'] / ms:.2f}x" for name, ms in times.items()]
-    sizes = f"{shape}, {hidden} hidden, {count(ours)} and {count(peer)} weights"
     print("; ".join([sizes, *cells]), flush=True)
 
 

@@ -44,6 +44,25 @@ def add_arguments(parser):
     parser.add_argument("--data", type=Path, required=True)
 
 
+def in_torch(images):
+    """By hand, with the KL in closed form and a fused Adam."""
+    decoder, encoder = VAE().decoder, Encoder()
+    adam = torch.optim.Adam([*decoder.parameters(), *encoder.parameters()], fused=True)
+    batches = itertools.cycle(images.contiguous().split(BATCH))
+
+    def step():
+        loc, scale = encoder(x := next(batches))
+        logits = decoder(loc + scale * torch.randn_like(loc))
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, x, reduction="sum")
+        loss = loss + (0.5 * (loc**2 + scale**2 - 1) - scale.log()).sum()
+        adam.zero_grad()
+        loss.backward()
+        adam.step()
+        return loss.detach()
+
+    return step
+
+
 def in_svi(images, ours, validate=True):
     """Each has a parameter store of its own, since the names are the same."""
     model, encoder, store = VAE(), Encoder(), {"params": {}, "constraints": {}}
@@ -79,6 +98,7 @@ def run(options):
         {
             "SVI, Trace_ELBO": in_svi(images, ours=False),
             "SVI, Trace_ELBO, no validation": in_svi(images, ours=False, validate=False),
+            "plain torch": in_torch(images),
             "SVI, PathGradientELBO": in_svi(images, ours=True),
             **{f"fit, compile={mode!r}": in_fit(images, mode) for mode in (False, "trace", True)},
         }

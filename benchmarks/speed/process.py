@@ -39,7 +39,7 @@ class Launcher:
         if not afresh:
             self.context.set_forkserver_preload([__package__, *preload])
 
-    def __call__(self, function, *args, compile_cache=None):
+    def __call__(self, function, *args, compile_cache=None, deadline=None):
         """``function(*args)`` in a new process. The compile cache is by default an empty one."""
         receiver, sender = self.context.Pipe(duplex=False)
         with tempfile.TemporaryDirectory() as empty, receiver:
@@ -55,6 +55,8 @@ class Launcher:
             child.start()
             sender.close()
             try:
+                if not receiver.poll(deadline and max(0, deadline - time.monotonic())):
+                    raise Unfinished("the benchmark's time is over")
                 result = receiver.recv()
                 child.join(SECONDS_TO_EXIT)
             except EOFError:

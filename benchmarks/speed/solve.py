@@ -15,7 +15,7 @@ from .records import COLD, WARM
 IN_FULL = (OURS, NUMPYRO_NUTS)
 
 
-def _measure(name, method, seed, limit, options):
+def measure(name, method, seed, limit, options):
     case = catalogue.load(name, options)
     draws, seconds = timed(METHODS[method].prepare(name, case, seed), limit)
     error = score(draws, case.reference)
@@ -45,7 +45,7 @@ def _cold_and_warm(name, method, seed, options, launch, records):
             if cache == COLD or METHODS[method].compiles:
                 limit = _limit(name, method, cache, options, records)
                 try:
-                    result = launch(_measure, name, method, seed, limit, options)
+                    result = launch(measure, name, method, seed, limit, options)
                 except Unfinished as failure:
                     result = {"failure": str(failure), "limit": limit}
             records.add(part="solve", case=name, method=method, cache=cache, seed=seed, **result)

@@ -211,4 +211,5 @@ def arrays(args):
 
 def port(name, args):
     """The model with its data bound, which lets XLA fold what depends on the data alone."""
+    jnp.zeros(()).block_until_ready()  # Starting a GPU is timed for neither library.
     return partial(PORTS[name], *arrays(args))
