@@ -9,6 +9,10 @@ class NoDensityError(UnsupportedModelError, NotImplementedError):
     """A loss asked for a density that an implicit or semi-implicit site does not have."""
 
 
+class ShapeError(UnsupportedModelError):
+    """A site's data and its distribution would broadcast into terms that nobody meant."""
+
+
 class NeedsPyroError(UnsupportedModelError):
     """A guide that only Pyro's own losses can train, such as a point estimate."""
 

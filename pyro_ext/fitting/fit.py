@@ -1,5 +1,6 @@
 """``fit``: from a model and its data to a posterior, in one call."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
@@ -24,7 +25,7 @@ from .likelihood import maximise_likelihood, rows_of_a_flow
 from .load import load
 from .outcome import train
 from .pairing import check_pair, joint_and_guide, loss_for, pair
-from .result import FitResult
+from .result import NOTHING_OBSERVED, FitResult
 from .step import Compile, check_schedule, progress_bar
 
 MOST_SURVEYED = 200
@@ -129,6 +130,8 @@ def _set_up(
     with ranks.alone():
         joint, guide = joint_and_guide(program, feed, guide, loss)
     require_one_model(joint)
+    if not joint.is_informed:
+        _warn_of_forgotten_data(joint.program)
     trainer = loss_for(guide, loss)
     trainer.check_model(joint)
     if isinstance(guide, FramedGuide):
@@ -138,6 +141,13 @@ def _set_up(
     frame = _survey(joint)
     posterior.learns_model = frame is None or not joint.is_swept
     return guide, posterior, trainer, frame
+
+
+def _warn_of_forgotten_data(program: Program) -> None:
+    call = program.signature.bind_partial(*program.args, **program.kwargs)
+    call.apply_defaults()
+    if missing := [name for name, value in call.arguments.items() if value is None]:
+        warnings.warn(f"Argument '{missing[0]}' is None and {NOTHING_OBSERVED}.", stacklevel=4)
 
 
 def _survey(joint: LogJoint) -> Frame | None:

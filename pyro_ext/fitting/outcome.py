@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
 from .. import ranks
 from ..analysis.assessment import Assessment
+from ..frame.rounding import HARMLESS_ROUNDING, POINTS, rounding_error
 from ..frame.search import Frame
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior
 from ..guides.written import WrittenPosterior
+from ..joint.program import seeded
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..losses.explicit import PathGradientELBO
@@ -145,6 +148,14 @@ def _outcome(
     return Outcome(training.losses, training.best, fault, training.step.describe())
 
 
+@torch.no_grad()
+def _rounding_of(posterior: Posterior) -> float:
+    family = posterior.family
+    with seeded(0):
+        points = posterior.points(family.draw(family.noise(POINTS)))[0]
+    return rounding_error(posterior.joint, points)
+
+
 def _known_fault(posterior: Posterior) -> str | None:
     joint = posterior.joint
     if isinstance(joint, RowJoint) and joint.row_layout.local:
@@ -153,6 +164,11 @@ def _known_fault(posterior: Posterior) -> str | None:
             return f"some rows have several modes in site '{name}', and the guide misses some"
         if state.error > LARGEST_QUADRATURE_ERROR:
             return f"integrating out site '{name}' may move the others by {state.error:.2g} sd"
+    if (error := _rounding_of(posterior)) > 2 * HARMLESS_ROUNDING:
+        return (
+            f"float32 moves the log density by {error:.2g}, so give the model and the guide "
+            "float64 tensors"
+        )
     if posterior.missed_modes:
         return "the posterior has several modes, and the guide misses some"
     if isinstance(posterior, WrittenPosterior) and posterior.written.point_estimates:

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 Sites = str | Sequence[str] | None
 PLOTTED_DRAWS, MOST_SHOWN_ROWS = 4000, 200
+NOTHING_OBSERVED = "nothing was observed, so this is the prior"
 
 
 class FitResult:
@@ -69,9 +70,10 @@ class FitResult:
     def stop_reason(self) -> str:
         """Why fitting ended, and how good the posterior was by then."""
         outcome = self._outcome
+        note = "" if self._posterior.joint.is_informed else f"; {NOTHING_OBSERVED}"
         if self.converged:
-            return f"converged after {len(outcome.losses)} steps ({outcome.assessment})"
-        return f"not converged: {outcome.fault} ({outcome.assessment})"
+            return f"converged after {len(outcome.losses)} steps ({outcome.assessment}){note}"
+        return f"not converged: {outcome.fault} ({outcome.assessment}){note}"
 
     @property
     def losses(self) -> list[float]:

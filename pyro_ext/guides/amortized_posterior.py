@@ -13,7 +13,6 @@ from ..families.explicit import ExplicitFamily
 from ..families.family import Family, LogDensity, ValueAndScore, value_and_score
 from ..families.semi_implicit import SemiImplicitFamily
 from ..joint.batches import Batch
-from ..joint.planning import has_networks
 from ..joint.row_evidence import RowEvidence, weigh_rows
 from ..joint.row_joint import RowJoint
 from ..objectives.base import Estimate, Objective, path_log_prob
@@ -45,7 +44,7 @@ class AmortizedPosterior(Posterior):
         self.shared, self.encoder, self.inputs = shared, encoder, inputs
         self.kl_annealing, self.learns_model = kl_annealing, not is_collapsed
         self.trains_globals = self.joint.row_layout.has_globals and not is_collapsed
-        self.has_networks = has_networks(self.joint)
+        self.has_networks = self.joint.layout.has_networks
         self.register_buffer("steps", family.base.origin.new_zeros(()))
         self.register_buffer("is_collapsed", self.growths + is_collapsed)
 

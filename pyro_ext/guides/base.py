@@ -16,6 +16,7 @@ from ..errors import UnsupportedModelError, first_line
 from ..families.base import Base
 from ..families.family import Family
 from ..flows import Layer
+from ..frame.rounding import search_in_enough_precision
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
 from ..joint.batches import Batch, Batches, Table
@@ -27,12 +28,12 @@ from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
 from ..joint.survey import Survey
 from .discrete import draw_discrete
-from .emission import emit_sites, open_rows, with_rows
+from .emission import dtype_for_pyro, emit_sites, open_rows, with_rows
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
 from .posterior import FlatPosterior, FramedPosterior, Posterior
 from .quantiles import marginal_quantiles
-from .state import frame_from_state, show_parameters, state_under
+from .state import as_precise_as, frame_from_state, show_parameters, state_under
 from .watch import DataWatch
 
 FRAME_SIMULATIONS = 5000
@@ -149,7 +150,9 @@ class FramedGuide(AutoContinuous):
         if layout.unscored:
             stand_in = SimulatedDensity(joint, layout.lacks_likelihood, FRAME_SIMULATIONS)
             joint = joint.replace(stand_in=stand_in)
-        frame = find_frame(joint, self.init_scale, learn_parameters)
+        joint, frame = search_in_enough_precision(
+            lambda joint: find_frame(joint, self.init_scale, learn_parameters), joint
+        )
         self.adopt(joint, frame)
         # The noise of batches would only undo what the frame has learned from all rows.
         self.posterior.learns_model = not (learn_parameters and joint.is_swept)
@@ -180,6 +183,7 @@ class FramedGuide(AutoContinuous):
     def restore(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
         """Set up on ``joint`` from the ``state_dict`` of a posterior, with no search."""
         previous = self._modules.get("fitted")
+        joint = as_precise_as(joint, state)
         try:
             with seeded(0):
                 self.rebuild(joint, state)
@@ -211,7 +215,7 @@ class FramedGuide(AutoContinuous):
     def install(self, posterior: Posterior) -> None:
         joint, layout = posterior.joint, posterior.joint.layout
         self._modules["fitted"], self.loaded = posterior, {}
-        self.watch = DataWatch(joint.program)
+        self.watch, self.emitted_dtype = DataWatch(joint.program), dtype_for_pyro(joint)
         self._prototype_frames = {
             plate.name: plate._replace(size=layout.batch_sizes.get(plate.name, plate.size))
             for name in layout.latents.keys() & layout.placings.keys()
@@ -233,7 +237,7 @@ class FramedGuide(AutoContinuous):
         if isinstance(joint, RowJoint) and joint.row_layout.axes:
             data = program if poutine.get_mask() is not False else self.rows_for(program)
             if data is None:  # With no data of their own, the rows' latents follow their prior.
-                return emit_sites(values, joint.layout, particles, plates)
+                return emit_sites(values, joint.layout, particles, plates, self.emitted_dtype)
             row_plate: str | None = joint.row_layout.plate
             batch, plates[joint.row_layout.plate] = open_rows(joint, data)
             local, log_prob = self.sample_locals(batch, rows)
@@ -247,7 +251,7 @@ class FramedGuide(AutoContinuous):
             self.sample_auxiliary(
                 "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
             )
-        return emit_sites(values, layout, particles, plates, row_plate)
+        return emit_sites(values, layout, particles, plates, self.emitted_dtype, row_plate)
 
     def rows_for(self, program: Program) -> Program | None:
         """The data that a prediction's local latents follow: the fit's, if it has as many rows."""

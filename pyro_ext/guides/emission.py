@@ -11,12 +11,38 @@ from torch import Tensor
 
 from ..joint.batches import Batch
 from ..joint.cuts import batch_in
+from ..joint.densities import Message
 from ..joint.layout import Layout
-from ..joint.program import Program
+from ..joint.log_joint import LogJoint
+from ..joint.program import Program, Visitor, forked
 from ..joint.row_joint import RowJoint
-from ..joint.survey import Survey
+from ..joint.survey import MISFITS, Survey
 from ..tensors import broadcast_shapes
 from .discrete import draw_discrete
+
+
+@torch.no_grad()
+def dtype_for_pyro(joint: LogJoint) -> torch.dtype | None:
+    """float32 for a model that is fitted in float64, but cannot take it when Pyro runs it."""
+    if not joint.layout.numerics.is_double:
+        return None
+
+    class AsWritten(Visitor):
+        def latent(self, site: Message) -> Tensor:
+            site["fn"].log_prob(values[site["name"]])
+            return values[site["name"]].clone()
+
+        def observed(self, site: Message) -> None:
+            site["fn"].log_prob(site["value"])
+
+    program = joint.example.program if isinstance(joint, RowJoint) else joint.program
+    with forked():
+        values = joint.run(joint.layout.flatten(lambda x: x.initial), assigned={}).values
+        try:
+            program.run(AsWritten(joint.layout.parameters, joint.layout.minibatched))
+        except MISFITS:
+            return torch.float32
+    return None
 
 
 def emit_sites(
@@ -24,11 +50,13 @@ def emit_sites(
     layout: Layout,
     particles: torch.Size,
     plates: dict[str, Any],
+    dtype: torch.dtype | None,
     rows: str | None = None,
 ) -> dict[str, Tensor]:
     """``values`` have a first dimension for the particles, and only a batch of plate ``rows``."""
     emitted = {}
     for name, value in values.items():
+        value = value.to(dtype) if value.is_floating_point() else value
         own_plates, event_dim = layout.placings[name]
         shape = broadcast_shapes(value.shape[1:], particles + (1,) * event_dim)
         with ExitStack() as stack:

@@ -13,6 +13,7 @@ from ..frame.centring import Centring
 from ..frame.search import Frame
 from ..frame.whitening import DenseWhitening, LowRankWhitening, Whitening
 from ..joint.layout import Layout
+from ..joint.log_joint import LogJoint
 from ..joint.program import Parameter
 
 
@@ -47,6 +48,14 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
 def state_under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """Copies of the entries under ``prefix``, without it."""
     return {key.removeprefix(prefix): state[key].clone() for key in state if key.startswith(prefix)}
+
+
+def as_precise_as(joint: LogJoint, state: Mapping[str, Tensor]) -> LogJoint:
+    """In float64 if the posterior was, since rounding may be why."""
+    saved = (value for key, value in state.items() if key.endswith("whitening.loc"))
+    is_single = joint.layout.flatten(lambda latent: latent.initial).dtype == torch.float32
+    is_narrower = is_single and any(loc.dtype == torch.float64 for loc in saved)
+    return joint.in_double() if is_narrower else joint
 
 
 def frame_from_state(layout: Layout, state: Mapping[str, Tensor]) -> Frame:

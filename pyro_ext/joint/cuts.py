@@ -7,6 +7,7 @@ import torch
 
 from ..errors import UnsupportedModelError, first_line
 from .batches import BATCH_SIZE, Batch, Batches, Cut, Feed, Rows, Subsampled, Table
+from .limits import require_few_rows
 from .program import Program
 from .survey import MISFITS, Survey
 
@@ -20,6 +21,7 @@ def tables_of(program: Program, survey: Survey, plates: Iterable[str]) -> Iterat
         return survey.length(plate) == survey.size(plate), not has_latents, -reach
 
     for plate in sorted(plates, key=priority):
+        require_few_rows(plate, survey.size(plate))
         yield _table(program.in_order(), survey, plate)
 
 

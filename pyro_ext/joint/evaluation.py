@@ -48,6 +48,7 @@ class Evaluation(Visitor):
     ) -> None:
         super().__init__(layout.parameters, {*layout.minibatched, *minibatched})
         self.layout, self.given, self.last, self.assigned = layout, given, last, assigned or {}
+        self.numerics = layout.numerics
         self.values: dict[str, Tensor] = {}
         self.log_densities: dict[str, Tensor] = {}
         enumerates = layout.discrete and assigned is None and last is None and not layout.cases
@@ -73,6 +74,10 @@ class Evaluation(Visitor):
         if self.elimination is None:
             return super().outer_handler()
         return Enumerator(first_available_dim=-1 - self.layout.batch_dims)
+
+    def check_shape(self, site: Message) -> None:
+        if self.elimination is None:  # Enumeration adds dimensions of its own.
+            super().check_shape(site)
 
     def choose(self, site: Message) -> tuple[Tensor, Tensor]:
         """The value at which the prior is scored, and the one that the model receives."""

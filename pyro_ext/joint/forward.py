@@ -70,7 +70,7 @@ def simulate(joint: LogJoint, count: int, with_data: bool) -> tuple[Tensor, Tens
 class _Locator(Visitor):
     def __init__(self, joint: LogJoint, given: Mapping[str, Tensor]) -> None:
         super().__init__(joint.layout.parameters, joint.layout.minibatched)
-        self.joint, self.given = joint, given
+        self.joint, self.given, self.numerics = joint, given, joint.layout.numerics
         self.last: str | None = next(reversed(joint.layout.latents))
         self.pieces: dict[str, Tensor] = {}
         self.log_dets: list[Tensor] = []

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from ..errors import UnsupportedModelError
 from .densities import Message, batch_shape_of_elements, pad_right, site_log_density, site_mask
+from .limits import MOST_AT_ONCE, require_few_latents
+from .numerics import Casting, Numerics
 from .priors import is_correlated, location_and_scale, typical_range
 from .program import Parameter, Program, Visitor, distinct_leaves
 from .supports import (
@@ -21,8 +24,10 @@ from .supports import (
     finite_support,
     innermost,
 )
+from .survey import first_that_runs
 
 InitFn = Callable[[Message], Tensor | None]
+FEW_PARAMETERS = 200
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,16 @@ class Latent:
     moving_prior: tuple[Tensor, Tensor] | None
     """The prior's location and scale, if it has them and they follow latents or parameters."""
     correlated_prior: bool
+
+    def in_double(self) -> Latent:
+        prior = self.moving_prior
+        return replace(
+            self,
+            initial=self.initial.double(),
+            spread=self.spread.double(),
+            prior_draws=self.prior_draws.double(),
+            moving_prior=prior and (prior[0].double(), prior[1].double()),
+        )
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,18 @@ class Layout:
     """The size of the tensors that one gradient keeps."""
     operators: int = 0
     """And their number."""
+    numerics: Numerics = field(default_factory=Numerics)
+    has_data: bool = False
+    """Whether any datum or factor is not masked out."""
+
+    def in_double(self) -> Layout:
+        latents = {name: latent.in_double() for name, latent in self.latents.items()}
+        numerics = replace(self.numerics, is_double=True, casts=True)
+        return replace(self, latents=latents, numerics=numerics)
+
+    @property
+    def has_networks(self) -> bool:
+        return sum(map(torch.numel, self.leaves)) > FEW_PARAMETERS
 
     @property
     def lacks_likelihood(self) -> bool:
@@ -149,7 +176,20 @@ def inspect(program: Program, init_loc_fn: InitFn | None = None) -> Layout:
     """Find the layout of a model, or refuse it."""
     if program.device.type == "mps":
         raise ValueError("Apple's MPS has no float64, which the search needs. Fit on the CPU.")
-    inspector = _Inspector(program, init_loc_fn)
+    inspect_in = partial(_inspect, program, init_loc_fn)
+    layout = first_that_runs(inspect_in, program.widest_first())
+    if layout.has_networks:  # Their precision is the user's choice, if the model runs in it.
+        ways = [Numerics(), layout.numerics]
+        return first_that_runs(inspect_in, ways) if layout.numerics.casts else layout
+    # Data may also reach a model other than as its arguments.
+    has_double = any(data.dtype == torch.float64 for data in layout.observed.values())
+    if has_double and any(x.initial.dtype == torch.float32 for x in layout.latents.values()):
+        return first_that_runs(inspect_in, [Numerics(is_double=True, casts=True), Numerics()])
+    return layout
+
+
+def _inspect(program: Program, init_loc_fn: InitFn | None, numerics: Numerics) -> Layout:
+    inspector = _Inspector(program, init_loc_fn, numerics)
     try:
         return inspector.survey()
     except (RuntimeError, ValueError, IndexError) as failure:
@@ -159,7 +199,7 @@ def inspect(program: Program, init_loc_fn: InitFn | None = None) -> Layout:
         if not inspector.batch_sizes:
             raise
     # The model is handed one minibatch of data, so its plates must keep their size.
-    return _Inspector(program, init_loc_fn, set(inspector.batch_sizes)).survey()
+    return _Inspector(program, init_loc_fn, numerics, set(inspector.batch_sizes)).survey()
 
 
 def cut_gradient(suspects: list[str]) -> UnsupportedModelError:
@@ -183,11 +223,15 @@ class _Inspector(Visitor):
     is_probe = True
 
     def __init__(
-        self, program: Program, init_loc_fn: InitFn | None, minibatched: Collection[str] = ()
+        self,
+        program: Program,
+        init_loc_fn: InitFn | None,
+        numerics: Numerics,
+        minibatched: Collection[str] = (),
     ) -> None:
         super().__init__({}, minibatched)
-        self.program, self.init_loc_fn = program, init_loc_fn
-        self.like = program.like()
+        self.program, self.init_loc_fn, self.numerics = program, init_loc_fn, numerics
+        self.like = program.like().double() if numerics.is_double else program.like()
 
     def survey(self) -> Layout:
         try:
@@ -212,11 +256,22 @@ class _Inspector(Visitor):
     def _run(self, validate: bool) -> None:
         self.layout = Layout(batch_sizes=self.batch_sizes, minibatched=self.minibatched)
         self.names: set[str] = set()
+        self.casting, self.has_masks = Casting(), False
+        self.saved: list[Tensor] = []
         counting = torch.autograd.graph.saved_tensors_hooks(self._count, lambda tensor: tensor)
         with torch.enable_grad(), counting:
             self.program.run(self, validate)
+        sees_some_rows = self.layout.is_scaled or self.batch_sizes or self.program.scales
+        fills_nans = self.has_masks and bool(
+            sees_some_rows or any(tensor.isnan().any() for tensor in self.saved)
+        )
+        self.layout.numerics = Numerics(self.numerics.is_double, self.casting.has_cast, fills_nans)
+
+    def arithmetic(self) -> Any:
+        return replace(self.numerics, fills_nans=False).applied(self.casting)
 
     def _count(self, tensor: Tensor) -> Tensor:
+        self.saved.append(tensor)
         if tensor.requires_grad:
             self.layout.elements += tensor.numel()
         self.layout.operators += 1
@@ -225,6 +280,8 @@ class _Inspector(Visitor):
     def latent(self, site: Message) -> Tensor:
         name, fn = site["name"], site["fn"]
         self._refuse_partial_plates(site)
+        count = self.layout.dim + (fn.batch_shape + fn.event_shape).numel()
+        require_few_latents(name, count, MOST_AT_ONCE)
         self.layout.order.append(name)
         if elementary_support(fn).is_discrete:
             return self._discrete(site)
@@ -271,10 +328,11 @@ class _Inspector(Visitor):
             checks_support = fn._validate_args and not _support_moves(fn)
             self.layout.validated[site["name"]] = checks_support
             check_data(site, checks_support)
-            if site_mask(site) is not False and not isinstance(
-                innermost(site["fn"]), dist.Unit | dist.Delta
-            ):
+            mask = site_mask(site)
+            if mask is not False and not isinstance(fn, dist.Unit | dist.Delta):
                 self.layout.observed[site["name"]] = site["value"].detach()
+            if site["is_observed"] and batch_shape_of_elements(site["fn"]).numel():
+                self.layout.has_data |= bool(mask if isinstance(mask, bool) else mask.any())
         self._score(site, site["value"])
 
     def deterministic(self, site: Message) -> None:
@@ -312,6 +370,7 @@ class _Inspector(Visitor):
         self.names.add(site["name"])
         self._place(site)
         layout, fn = self.layout, site["fn"]
+        self.has_masks |= isinstance(site_mask(site), Tensor)
         layout.batch_dims = max(
             layout.batch_dims, len(fn.batch_shape), value.dim() - len(fn.event_shape)
         )

@@ -87,6 +87,10 @@ class LogJoint:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def in_double(self) -> Self:
+        """The same density, with float64 latents and arithmetic."""
+        return self.replace(layout=self.layout.in_double())
+
     def with_replays(self) -> Self:
         """A copy that keeps its traces. Only the model's parameters may change meanwhile."""
         joint = self.replace()
@@ -115,6 +119,11 @@ class LogJoint:
     def judged_sites(self) -> list[str]:
         """Those whose moments say how good a posterior is."""
         return self.layout.order
+
+    @property
+    def is_informed(self) -> bool:
+        """Whether any datum or factor counts, so that the posterior is not just the prior."""
+        return self.layout.has_data
 
     @property
     def is_swept(self) -> bool:

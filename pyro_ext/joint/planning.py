@@ -10,7 +10,6 @@ from ..errors import UnsupportedModelError
 from .batches import Batches
 from .cuts import rows_fed, table_like, tables_of
 from .layout import InitFn
-from .log_joint import LogJoint
 from .program import Program
 from .quadrature import MOST_LOCAL_DIM
 from .row_checks import NotByRowsError, check_every_row, row_joint
@@ -19,7 +18,7 @@ from .survey import MISFITS, Survey
 
 # Below both, a model is quicker whole.
 MANY_OBSERVATIONS, MANY_LOCALS = 20_000, 2000
-FEW_PARAMETERS, FEW_LOCALS, FEW_GLOBALS = 200, 4, 64
+FEW_LOCALS, FEW_GLOBALS = 4, 64
 
 
 def large_joint(
@@ -65,14 +64,10 @@ def _gains_by_rows(joint: RowJoint) -> bool:
     dim = joint.row_layout.dim
     if not dim:
         return joint.rows.cut.is_indexed
-    if has_networks(joint):
+    if joint.layout.has_networks:
         return True
     is_cheap = dim <= FEW_LOCALS and joint.layout.dim <= FEW_GLOBALS
     return can_integrate(joint) and (is_cheap or joint.rows.count * dim > 10 * MANY_LOCALS)
-
-
-def has_networks(joint: LogJoint) -> bool:
-    return sum(map(torch.numel, joint.layout.leaves)) > FEW_PARAMETERS
 
 
 def saved_joint(program: Program, init_loc_fn: InitFn | None) -> RowJoint | None:
@@ -125,7 +120,7 @@ def on_other_rows(joint: RowJoint, args: tuple[Any, ...], kwargs: Mapping[str, A
 def needs_encoder(joint: RowJoint) -> bool:
     """Whether sweeps cannot find a frame: a network's weights need stochastic steps."""
     dim = joint.row_layout.dim
-    return has_networks(joint) or dim > MOST_LOCAL_DIM or bool(joint.is_random and dim)
+    return joint.layout.has_networks or dim > MOST_LOCAL_DIM or bool(joint.is_random and dim)
 
 
 def can_integrate(joint: RowJoint) -> bool:

@@ -12,6 +12,7 @@ from .evaluation import Evaluation
 from .forward import draw
 from .log_joint import LogJoint
 from .program import Program, Visitor
+from .shapes import check_predicted_shape
 from .supports import innermost
 
 
@@ -63,7 +64,7 @@ def log_likelihood(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Te
 class _Replay(Visitor):
     def __init__(self, joint: LogJoint, values: Mapping[str, Tensor]) -> None:
         super().__init__(joint.layout.parameters, joint.layout.minibatched)
-        self.layout, self.values = joint.layout, values
+        self.layout, self.values, self.numerics = joint.layout, values, joint.layout.numerics
         self.found: dict[str, Tensor] = {}
 
     def latent(self, site: Message) -> Tensor:
@@ -115,5 +116,7 @@ class _Predictor(_Replay):
         self.found[site["name"]] = site["value"].clone()
 
     def _draw(self, site: Message, fn: dist.TorchDistribution) -> Tensor:
+        if (data := self.layout.observed.get(site["name"])) is not None:
+            check_predicted_shape(site, data.shape)
         self.found[site["name"]] = draw(fn, self.row)
         return self.found[site["name"]].clone()

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 import warnings
 import weakref
 from annotationlib import Format
@@ -26,9 +27,14 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from ..checks import require_count
 from ..devices import Device, checked_indices, moved, resolved
 from .densities import Message, site_mask
+from .limits import require_few_rows
+from .numerics import Numerics
+from .shapes import check_observed_shape, keeping_written_shapes
 from .supports import innermost
 
 Model = Callable[..., Any]
+# Pyro's handlers and torch's generators and default dtype belong to the whole process.
+_ONE_THREAD = threading.RLock()
 
 
 def signature_of(model: Model) -> inspect.Signature:
@@ -110,8 +116,11 @@ class Program:
         visitor.program = self
         try:
             with (
+                _ONE_THREAD,
                 pyro.validation_enabled(validate),
                 self.on_its_device(),
+                visitor.arithmetic(),
+                keeping_written_shapes(),
                 checked_indices(self.device) if visitor.is_probe else nullcontext(),
                 visitor.whole_plates(),
                 poutine.block(),
@@ -184,6 +193,16 @@ class Program:
         return next(data, torch.zeros(())).new_zeros((), device=self.device)
 
     @cached_property
+    def dtypes(self) -> set[torch.dtype]:
+        return {x.dtype for x in self.leaves()[0] if torch.is_tensor(x)}
+
+    def widest_first(self) -> list[Numerics]:
+        """The ways to try to run the model, when nothing is known of it yet."""
+        dtypes = {*self.dtypes, torch.get_default_dtype()}
+        is_mixed = {torch.float32, torch.float64} <= dtypes
+        return [Numerics(is_double=True, casts=True)] * is_mixed + [Numerics()]
+
+    @cached_property
     def device(self) -> torch.device:
         """The chosen one, or else that of the data, if any are on an accelerator."""
         away = (x.device for x in self.leaves()[0] if torch.is_tensor(x) and not x.is_cpu)
@@ -213,6 +232,7 @@ class Visitor(Messenger):
     """
 
     program: Program
+    numerics = Numerics()
     is_probe = False
     """Whether the run may well fail, as on rows that the model was not written for."""
 
@@ -230,6 +250,8 @@ class Visitor(Messenger):
 
         def whole(name: str, size: Any, batch_size: Any, indices: Any, *rest: Any) -> Any:
             batch_size, indices = self.choose_rows(name, size, batch_size, indices)
+            if indices is None and size is not None:
+                require_few_rows(name, size)
             full_size, rows, chosen = subsample(name, size, batch_size, indices, *rest)
             if indices is None and size is not None and rows == full_size:
                 chosen.is_every_row = True
@@ -260,8 +282,17 @@ class Visitor(Messenger):
         rows = self.program.rows.get(name)
         return (batch_size, indices) if rows is None else (None, rows)
 
+    def arithmetic(self) -> Any:
+        numerics = self.numerics
+        if numerics.is_double and not numerics.casts and torch.float32 in self.program.dtypes:
+            numerics = replace(numerics, casts=True)
+        return numerics.applied()
+
     def outer_handler(self) -> Any:
         return nullcontext()
+
+    def check_shape(self, site: Message) -> None:
+        check_observed_shape(site)
 
     def latent(self, site: Message) -> Tensor | None:
         """The value that the model receives at a latent site, unless ``outer_handler`` gives it."""
@@ -294,6 +325,8 @@ class Visitor(Messenger):
                 return
         elif is_delta and site_mask(site) is False:
             return self.deterministic(site)
+        else:
+            self.check_shape(site)
         self.observed(site)
 
     def _pyro_param(self, site: Message) -> None:
@@ -308,15 +341,19 @@ def _snapped(scale: Any) -> Any:
     return 1.0 if isinstance(scale, float) and abs(scale - 1) < 1e-12 else scale
 
 
-def forked() -> Any:
-    """Put torch's generators back after a block."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    return torch.random.fork_rng(devices=devices)
+@contextmanager
+def forked() -> Iterator[None]:
+    """Put torch's generators back after a block, for which other threads' fits and draws wait."""
+    with _ONE_THREAD:
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices=devices):
+            yield
 
 
 def given_or_drawn(seed: int | None) -> int:
     """The user's ``seed``, checked, or else one from torch's generator."""
-    seed = int(torch.randint(2**62, ())) if seed is None else seed
+    with _ONE_THREAD:
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
     require_count("seed", seed, minimum=0)
     return seed
 

@@ -8,6 +8,7 @@ from ..errors import UnsupportedModelError, first_line
 from .batches import Batch, Rows, Table
 from .densities import Message
 from .layout import InitFn, Layout, check_data
+from .limits import require_few_latents
 from .log_joint import LogJoint
 from .program import Program, Visitor, seeded
 from .row_joint import RowJoint, RowState
@@ -30,6 +31,8 @@ def row_joint(
         small = LogJoint.of(example.program, init_loc_fn)
     shapes = RowLayout(small.layout, rows.cut.plates[0], Survey(example.program))
     _refuse_what_rows_cannot_do(small, shapes, rows)
+    if shapes.local and not is_fed:
+        require_few_latents(next(iter(shapes.local)), rows.count * shapes.dim)
     joint = RowJoint(
         program,
         shapes.shared,
@@ -155,7 +158,7 @@ class _Checker(Visitor):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout.parameters)
-        self.layout = layout
+        self.layout, self.numerics = layout, layout.numerics
 
     def latent(self, site: Message) -> Tensor:
         if site["name"] in self.layout.discrete:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -67,6 +68,10 @@ class RowJoint(LogJoint):
     """A fixed number of Newton steps for each row."""
     is_anchored: bool = False
     """Whether the estimate is corrected by its own error, to first order, at the nearest anchor."""
+
+    @property
+    def is_informed(self) -> bool:
+        return self.layout.has_data or bool(self.layout.observed)  # A few rows may all be masked.
 
     @property
     def is_swept(self) -> bool:
@@ -138,6 +143,10 @@ class RowJoint(LogJoint):
             is_input = any(source is x for x in inputs)
             value = value + (change.sum(-1) if is_input else change.sum() / len(points))
         return value / parts
+
+    def in_double(self) -> Self:
+        layouts = {"layout": self.layout.in_double(), "row_layout": self.row_layout.in_double()}
+        return self.replace(state=RowState(), **layouts)
 
     def on_batch(self, batch: Batch, is_traced: bool) -> RowJoint:
         """For one step. A batch with no positions among this joint's rows may be of other data."""

@@ -1,5 +1,6 @@
 """One run of a model on a batch, with the log density of each row kept apart."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -53,6 +54,13 @@ class RowLayout:
         zero = torch.zeros_like(self.like)
         spare = Latent(SPARE, zero.shape, zero, zero + 1, zero[None], None, False)
         return replace(self.full, latents=latents or {SPARE: spare})
+
+    def in_double(self) -> RowLayout:
+        double = copy.copy(self)
+        double.full, double.shared = self.full.in_double(), self.shared.in_double()
+        double.local = {name: double.full.latents[name] for name in self.local}
+        double.like = self.like.double()
+        return double
 
     @property
     def has_globals(self) -> bool:

@@ -1,16 +1,21 @@
 """A quick look at a model's plates, on no more rows than it asks for."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import pyro
 import torch
 from torch import Tensor, nn
 
+from ..errors import ShapeError
 from ..flows.density import FlowDistribution
 from ..tensors import broadcast_shapes
 from .densities import Message
+from .limits import require_few_latents
+from .numerics import Numerics
 from .priors import draw_quietly
 from .program import Finished, Parameter, Program, Visitor, forked
 from .supports import bijection_onto, elementary_support, innermost
@@ -18,6 +23,13 @@ from .supports import bijection_onto, elementary_support, innermost
 Kind = Literal["continuous", "discrete", "observed", "deterministic"]
 # What a model raises when it is run on rows that it was not written for.
 MISFITS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
+
+
+def first_that_runs[T](attempt: Callable[[Numerics], T], ways: list[Numerics]) -> T:
+    for numerics in ways[:-1]:
+        with suppress(*MISFITS):
+            return attempt(numerics)
+    return attempt(ways[-1])
 
 
 class Plate(NamedTuple):
@@ -53,15 +65,24 @@ class Survey(Visitor):
     is_probe = True
 
     def __init__(
-        self, program: Program, until: str | None = None, until_latent: bool = False
+        self,
+        program: Program,
+        until: str | None = None,
+        until_latent: bool = False,
+        as_written: bool = False,
     ) -> None:
         super().__init__({})
-        self.until, self.until_latent, self.has_latent = until, until_latent, False
+        self.until, self.until_latent = until, until_latent
+        ways = [Numerics()] if as_written else program.widest_first()
+        with torch.no_grad(), forked():
+            first_that_runs(partial(self._run, program), ways)
+
+    def _run(self, program: Program, numerics: Numerics) -> None:
+        self.numerics, self.has_latent = numerics, False
         self.found: dict[str, Parameter] = {}
         self.plates: dict[str, Plate] = {}
         self.sites: dict[str, Site] = {}
-        with torch.no_grad(), forked():
-            program.run(self)
+        program.run(self)
 
     def within(self, plate: str, *kinds: Kind) -> dict[str, Site]:
         return {
@@ -91,6 +112,7 @@ class Survey(Visitor):
         fn, self.has_latent = site["fn"], True
         if self.until_latent:
             raise Finished
+        require_few_latents(site["name"], (fn.batch_shape + fn.event_shape).numel())
         if elementary_support(fn).is_discrete:
             return self._note(site, "discrete", fn.sample())
         transform = bijection_onto(fn)
@@ -128,6 +150,15 @@ class Survey(Visitor):
         if self.until in dims and kind != "deterministic":
             raise Finished
         return value
+
+
+def check_shapes(program: Program) -> None:
+    """For a model that Pyro itself runs, which will say if anything else is wrong."""
+    try:
+        Survey(program, as_written=True)
+    except MISFITS as failure:
+        if isinstance(failure, ShapeError):
+            raise
 
 
 def device_of_modules(program: Program) -> torch.device | None:

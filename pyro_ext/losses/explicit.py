@@ -14,6 +14,7 @@ from ..guides.flows import AutoFlow
 from ..guides.posterior import FramedPosterior, Posterior, Refinement, Target
 from ..joint.log_joint import LogJoint, collect
 from ..joint.program import Program
+from ..joint.survey import check_shapes
 from ..objectives.base import Objective
 from ..objectives.contrastive_divergence import ContrastiveDivergence
 from ..objectives.hmc import HMC
@@ -47,6 +48,7 @@ class PathGradientELBO(Loss):
     def __init__(self, num_particles: int | None = None, **options: Any) -> None:
         super().__init__(num_particles, **options)
         self.stock = Trace_ELBO(num_particles or 1, **options)
+        self.checked: set[tuple[Any, ...]] = set()
 
     def build_objective(self, posterior: Posterior) -> Objective:
         learns_model = bool(posterior.joint.layout.leaves)
@@ -67,7 +69,15 @@ class PathGradientELBO(Loss):
         )
 
     def substitute(self, guide: Any, program: Program) -> ELBO | None:
-        return None if is_whole(guide, program) else self.stock
+        if is_whole(guide, program):
+            return None
+        # Lengths vary from batch to batch, and only a dimension of one broadcasts.
+        shapes = (getattr(leaf, "shape", ()) for leaf in program.leaves()[0])
+        pattern = tuple(tuple(size == 1 for size in shape) for shape in shapes)
+        if pattern not in self.checked:
+            check_shapes(program)
+            self.checked.add(pattern)
+        return self.stock
 
 
 class VariationalContrastiveDivergence(Loss):
