@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from .. import ranks
 from ..analysis.assessment import Assessment
-from ..frame.rounding import HARMLESS_ROUNDING, POINTS, rounding_error
+from ..frame.rounding import HARMFUL_ROUNDING, POINTS, rounding_error
 from ..frame.search import Frame
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
@@ -164,7 +164,7 @@ def _known_fault(posterior: Posterior) -> str | None:
             return f"some rows have several modes in site '{name}', and the guide misses some"
         if state.error > LARGEST_QUADRATURE_ERROR:
             return f"integrating out site '{name}' may move the others by {state.error:.2g} sd"
-    if (error := _rounding_of(posterior)) > 2 * HARMLESS_ROUNDING:
+    if (error := _rounding_of(posterior)) > HARMFUL_ROUNDING:
         return (
             f"float32 moves the log density by {error:.2g}, so give the model and the guide "
             "float64 tensors"

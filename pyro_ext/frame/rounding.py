@@ -11,9 +11,11 @@ from ..joint.program import seeded
 from ..joint.survey import MISFITS
 from .search import Frame
 
-POINTS = 5
+POINTS = 12
 # In nats. Noise of this size adds 0.0005 to a KL, and a bias moves the log evidence as far.
 HARMLESS_ROUNDING = 0.03
+# Far enough above that for two measurements of one error not to straddle both.
+HARMFUL_ROUNDING = 0.1
 
 
 def search_in_enough_precision(

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import UnsupportedModelError
 from .densities import Message, batch_shape_of_elements, pad_right, site_log_density, site_mask
 from .limits import MOST_AT_ONCE, require_few_latents
-from .numerics import Casting, Numerics
+from .numerics import IN_DOUBLE, Casting, Numerics
 from .priors import is_correlated, location_and_scale, typical_range
 from .program import Parameter, Program, Visitor, distinct_leaves
 from .supports import (
@@ -177,14 +177,17 @@ def inspect(program: Program, init_loc_fn: InitFn | None = None) -> Layout:
     if program.device.type == "mps":
         raise ValueError("Apple's MPS has no float64, which the search needs. Fit on the CPU.")
     inspect_in = partial(_inspect, program, init_loc_fn)
-    layout = first_that_runs(inspect_in, program.widest_first())
+    try:
+        layout = first_that_runs(inspect_in, program.widest_first())
+    except torch.linalg.LinAlgError:  # A small jitter, as of a Gaussian process, is rounded away.
+        return inspect_in(IN_DOUBLE)
     if layout.has_networks:  # Their precision is the user's choice, if the model runs in it.
         ways = [Numerics(), layout.numerics]
         return first_that_runs(inspect_in, ways) if layout.numerics.casts else layout
     # Data may also reach a model other than as its arguments.
     has_double = any(data.dtype == torch.float64 for data in layout.observed.values())
     if has_double and any(x.initial.dtype == torch.float32 for x in layout.latents.values()):
-        return first_that_runs(inspect_in, [Numerics(is_double=True, casts=True), Numerics()])
+        return first_that_runs(inspect_in, [IN_DOUBLE, Numerics()])
     return layout
 
 

@@ -44,6 +44,9 @@ class Numerics:
             yield
 
 
+IN_DOUBLE = Numerics(is_double=True, casts=True)
+
+
 class Casting(TorchFunctionMode):
     """Gives every function float64 in place of float32."""
 

@@ -28,7 +28,7 @@ from ..checks import require_count
 from ..devices import Device, checked_indices, moved, resolved
 from .densities import Message, site_mask
 from .limits import require_few_rows
-from .numerics import Numerics
+from .numerics import IN_DOUBLE, Numerics
 from .shapes import check_observed_shape, keeping_written_shapes
 from .supports import innermost
 
@@ -200,7 +200,7 @@ class Program:
         """The ways to try to run the model, when nothing is known of it yet."""
         dtypes = {*self.dtypes, torch.get_default_dtype()}
         is_mixed = {torch.float32, torch.float64} <= dtypes
-        return [Numerics(is_double=True, casts=True)] * is_mixed + [Numerics()]
+        return [IN_DOUBLE, Numerics()] if is_mixed else [Numerics()]
 
     @cached_property
     def device(self) -> torch.device:
