@@ -1,6 +1,7 @@
 """One inspection of a model: its latents, their places in a flat vector, and its parameters."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -274,7 +275,7 @@ class _Inspector(Visitor):
         return replace(self.numerics, fills_nans=False).applied(self.casting)
 
     def _count(self, tensor: Tensor) -> Tensor:
-        self.saved.append(tensor)
+        self.saved.append(tensor.detach())
         if tensor.requires_grad:
             self.layout.elements += tensor.numel()
         self.layout.operators += 1
@@ -283,7 +284,7 @@ class _Inspector(Visitor):
     def latent(self, site: Message) -> Tensor:
         name, fn = site["name"], site["fn"]
         self._refuse_partial_plates(site)
-        count = self.layout.dim + (fn.batch_shape + fn.event_shape).numel()
+        count = self.layout.dim + math.prod(fn.batch_shape + fn.event_shape)
         require_few_latents(name, count, MOST_AT_ONCE)
         self.layout.order.append(name)
         if elementary_support(fn).is_discrete:
@@ -334,7 +335,7 @@ class _Inspector(Visitor):
             mask = site_mask(site)
             if mask is not False and not isinstance(fn, dist.Unit | dist.Delta):
                 self.layout.observed[site["name"]] = site["value"].detach()
-            if site["is_observed"] and batch_shape_of_elements(site["fn"]).numel():
+            if site["is_observed"] and 0 not in batch_shape_of_elements(site["fn"]):
                 self.layout.has_data |= bool(mask if isinstance(mask, bool) else mask.any())
         self._score(site, site["value"])
 

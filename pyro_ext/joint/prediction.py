@@ -97,6 +97,12 @@ class _Predictor(_Replay):
         super().__init__(joint, values)
         self.row = row
 
+    def check_shape(self, site: Message) -> None:
+        """The fit's own data may have been kept as a keyword, and are only replaced."""
+        fitted = self.layout.observed.get(site["name"])
+        if fitted is None or fitted.shape != site["value"].shape:
+            super().check_shape(site)
+
     def latent(self, site: Message) -> Tensor:
         return super().latent(site) if site["name"] in self.values else self._draw(site, site["fn"])
 

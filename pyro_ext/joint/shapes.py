@@ -1,5 +1,6 @@
 """Refusing data that broadcasting would count more than once."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,7 +57,7 @@ def check_observed_shape(site: Message) -> None:
     if terms.numel() <= data.numel():
         return
     is_stray = _has_undeclared_dim(site, terms[: len(terms) - reinterpreted_dims(fn)])
-    if terms.numel() > batch_shape_of_elements(_as_written(site)).numel():
+    if terms.numel() > math.prod(batch_shape_of_elements(_as_written(site))):
         is_repeated = is_stray or bool(value.dim() and (data or not isinstance(inner, dist.Unit)))
     else:
         is_repeated = is_stray and data.numel() > 1
@@ -69,7 +70,7 @@ def check_predicted_shape(site: Message, fitted: torch.Size) -> None:
     """Refuse a prediction that its plate gives a dimension which the fitted data lack."""
     fn, written = site["fn"], _as_written(site)
     shape = fn.batch_shape + fn.event_shape
-    is_enlarged = fn.batch_shape.numel() > written.batch_shape.numel()
+    is_enlarged = math.prod(fn.batch_shape) > math.prod(written.batch_shape)
     if is_enlarged and len(shape) > len(fitted) and _has_undeclared_dim(site, fn.batch_shape):
         raise ShapeError(
             f"Site '{site['name']}' was fitted to data of shape {tuple(fitted)}. These arguments "

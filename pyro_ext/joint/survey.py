@@ -112,7 +112,7 @@ class Survey(Visitor):
         fn, self.has_latent = site["fn"], True
         if self.until_latent:
             raise Finished
-        require_few_latents(site["name"], (fn.batch_shape + fn.event_shape).numel())
+        require_few_latents(site["name"], math.prod(fn.batch_shape + fn.event_shape))
         if elementary_support(fn).is_discrete:
             return self._note(site, "discrete", fn.sample())
         transform = bijection_onto(fn)
