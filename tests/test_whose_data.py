@@ -10,7 +10,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from fixture_cases import flow_and_model, spread, wave, written_guide
+from fixture_cases import flow_and_model, large_counts, results, spread, wave, written_guide
 from helpers import fit, shuffling_loader
 from pyro.infer import SVI, Predictive, Trace_ELBO, config_enumerate
 from pyro.infer.autoguide import AutoGuideList, AutoNormal
@@ -111,6 +111,21 @@ def test_a_slight_change_to_the_data_is_refused(call, path):
     load(path, *call(nudged(y)), check_data=False)
     with pytest.raises(ValueError, match="other data"):
         load(path, *call(y + 1), check_data=False)
+
+
+def test_a_fit_that_moved_to_float64_knows_its_data_in_either_type(path):
+    def held(trials):
+        return lambda hits: large_counts(trials, hits)
+
+    trials, hits = results()["large_counts"][1:]
+    result = fit(held(trials), hits, num_steps=0)
+    result.save(path)
+    wanted = result.sample(3, seed=0)
+    assert wanted["chance"].dtype == torch.float64
+    for cast in (torch.Tensor.float, torch.Tensor.double):
+        assert_close(load(path, held(cast(trials)), cast(hits)).sample(3, seed=0), wanted)
+    with pytest.raises(ValueError, match="that the model holds"):
+        load(path, held(trials + 1), hits)
 
 
 def test_a_file_is_of_the_data_as_they_were_fitted(path):

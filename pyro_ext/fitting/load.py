@@ -18,7 +18,6 @@ from ..guides.base import FramedGuide
 from ..guides.posterior import FramedPosterior, Posterior
 from ..joint.batches import Batches, Feed
 from ..joint.log_joint import LogJoint
-from ..joint.planning import has_networks
 from ..joint.program import Model, Parameter, Program, seeded
 from ..joint.reads import evaluating
 from ..joint.row_joint import RowJoint
@@ -198,7 +197,7 @@ def _require_same_density(
         )
         if not (is_exact and len(wanted)):
             return
-        precision = NETWORK_PRECISION if has_networks(posterior.joint) else precision
+        precision = NETWORK_PRECISION if posterior.joint.layout.has_networks else precision
     found, slack = densities(), 0.01
 
     def agree() -> bool:

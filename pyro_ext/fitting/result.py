@@ -53,6 +53,7 @@ Sites = str | Sequence[str] | None
 PLOTTED_DRAWS, MOST_SHOWN_ROWS = 4000, 200
 FEWEST_WEIGHED_ROWS = 8
 CHANGED = "the guide has changed since it was judged, and resume() judges it again"
+NOTHING_OBSERVED = "nothing was observed, so this is the prior"
 
 
 class FitResult:
@@ -88,11 +89,12 @@ class FitResult:
     def stop_reason(self) -> str:
         """Why fitting ended, and how good the posterior was by then."""
         outcome = self._verdict()
+        note = "" if self._posterior.joint.is_informed else f"; {NOTHING_OBSERVED}"
         if outcome.fault == CHANGED:
-            return f"not converged: {CHANGED}"
+            return f"not converged: {CHANGED}{note}"
         if outcome.fault is None:
-            return f"converged after {len(outcome.losses)} steps ({outcome.assessment})"
-        return f"not converged: {outcome.fault} ({outcome.assessment})"
+            return f"converged after {len(outcome.losses)} steps ({outcome.assessment}){note}"
+        return f"not converged: {outcome.fault} ({outcome.assessment}){note}"
 
     @property
     def losses(self) -> list[float]:

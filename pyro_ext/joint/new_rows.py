@@ -145,7 +145,7 @@ class _Shapes(Visitor):
 
     def __init__(self, layout: Layout, program: Program) -> None:
         super().__init__(layout.parameters, layout.minibatched)
-        self.shapes, self.like = Shapes(), program.like()
+        self.shapes, self.like, self.numerics = Shapes(), program.like(), layout.numerics
         with torch.no_grad(), forked():
             program.run(self)
 
@@ -160,6 +160,9 @@ class _Shapes(Visitor):
         except NotImplementedError:
             like = self.like
         return transform(like.new_zeros(transform.inverse_shape(self.shapes[site["name"]])))
+
+    def check_shape(self, site: Message) -> None:
+        """The fit's own observations may be among the arguments, and are not read."""
 
     def observed(self, site: Message) -> None:
         self.shapes[site["name"]] = site["fn"].batch_shape + site["fn"].event_shape

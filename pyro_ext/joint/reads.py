@@ -96,7 +96,7 @@ def _version(array: Array) -> int:
 class _Rehearsal(Visitor):
     def __init__(self, joint: LogJoint) -> None:
         super().__init__(joint.layout.parameters, joint.layout.minibatched)
-        self.layout = joint.layout
+        self.layout, self.numerics = joint.layout, joint.layout.numerics
 
     def latent(self, site: Message) -> Tensor:
         name, layout = site["name"], self.layout
