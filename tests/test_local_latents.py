@@ -260,8 +260,11 @@ def test_predictions_keep_the_fitted_rows_as_they_do_for_a_small_model():
     x, y = Y.repeat(4, 1).T[:2]
     result = fit(model, x, y, num_steps=0)
     predictive = Predictive(model, guide=result.guide, num_samples=2)
-    for predicted in (result.predict(2, x + 1, None), predictive(x + 1)):
-        assert_close(predicted["y"], (y + 1).expand(2, -1), atol=0.1, rtol=0)
+    for predicted in (result.predict(2, x, None), predictive(x)):
+        assert_close(predicted["y"], y.expand(2, -1), atol=0.1, rtol=0)
+    moved = result.predict(2, x + 1, None, keep="z")["y"]
+    assert_close(moved, (y + 1).expand(2, -1), atol=0.1, rtol=0)
+    assert (predictive(x + 1)["y"] - moved).std() > 1
     assert predictive(x[:5])["y"].shape == (2, 5)
     assert result.predict(2, x[:5], fresh="z")["y"].shape == (2, 5)
     assert [line.split()[0] for line in str(result.summary()).splitlines()[1:]] == [

@@ -34,6 +34,8 @@ class Outcome:
     fault: str | None
     """Why the posterior is not to be trusted, if it is not."""
     execution: str
+    is_finished: bool = False
+    """Whether the stopping rule ended training, so that a checkpoint has nothing left to do."""
 
 
 def train(
@@ -145,7 +147,8 @@ def _outcome(
     if fault is None and not (training.best.is_good and training.parameters_settled):
         fault = ending
     bar.set_description("Not converged" if fault else "Converged")
-    return Outcome(training.losses, training.best, fault, training.step.describe())
+    is_finished = not ending.startswith(("it was interrupted", "num_steps="))
+    return Outcome(training.losses, training.best, fault, training.step.describe(), is_finished)
 
 
 @torch.no_grad()

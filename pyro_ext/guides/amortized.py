@@ -1,6 +1,7 @@
 """``AutoAmortized``: an encoder gives each row's local latents a posterior of their own."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ from ..joint.marks import IMPLICIT_ADVICE, SEMI_IMPLICIT_ADVICE
 from ..joint.planning import can_integrate, fed_joint, local_joint, no_local_latent, on_other_rows
 from ..joint.program import Model, Program
 from ..joint.quadrature import MOST_LOCAL_DIM
+from ..joint.reads import evaluating, modules_used, rehearse
 from ..joint.row_joint import RowJoint
 from .amortized_posterior import AmortizedPosterior
 from .base import FramedGuide
@@ -113,7 +115,8 @@ class AutoAmortized(FramedGuide):
     def infer(self, n: int, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """``n`` draws of each site for new rows, with no refitting. Takes the model's arguments."""
         require_count("n", n)
-        return self.draws_given(n, None, args, kwargs)
+        with evaluating(modules_used(partial(rehearse, self.posterior.joint))):
+            return self.draws_given(n, None, args, kwargs)
 
     @torch.no_grad()
     def draws_given(
@@ -132,8 +135,9 @@ class AutoAmortized(FramedGuide):
     def log_likelihood(self, *args: Any, num_draws: int = 1000, **kwargs: Any) -> Tensor:
         """For each of the rows in the model's arguments, a lower bound on its log-likelihood."""
         require_count("num_draws", num_draws)
-        joint = on_other_rows(self.posterior.joint, args, kwargs)
-        return self.posterior.log_likelihood(joint, num_draws)
+        with evaluating(modules_used(partial(rehearse, self.posterior.joint))):
+            joint = on_other_rows(self.posterior.joint, args, kwargs)
+            return self.posterior.log_likelihood(joint, num_draws)
 
     def is_rebuildable(self) -> bool:
         return self.own_encoder == (None,) and self.inputs is None

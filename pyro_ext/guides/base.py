@@ -19,20 +19,20 @@ from ..flows import Layer
 from ..frame.rounding import search_in_enough_precision
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
-from ..joint.batches import Batch, Batches, Table
+from ..joint.batches import Batch, Batches
 from ..joint.layout import InitFn, Layout
 from ..joint.log_joint import LogJoint
+from ..joint.new_rows import has_new_rows
 from ..joint.planning import can_integrate, fed_joint, large_joint, saved_joint
 from ..joint.program import Model, Program, seeded, signature_of
 from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
-from ..joint.survey import Survey
-from .discrete import draw_discrete
+from .discrete import draw_discrete, for_these_rows
 from .emission import dtype_for_pyro, emit_sites, open_rows, with_rows
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
 from .posterior import FlatPosterior, FramedPosterior, Posterior
-from .quantiles import marginal_quantiles
+from .quantiles import site_quantiles
 from .state import as_precise_as, frame_from_state, show_parameters, state_under
 from .watch import DataWatch
 
@@ -237,6 +237,7 @@ class FramedGuide(AutoContinuous):
         if isinstance(joint, RowJoint) and joint.row_layout.axes:
             data = program if poutine.get_mask() is not False else self.rows_for(program)
             if data is None:  # With no data of their own, the rows' latents follow their prior.
+                values = for_these_rows(posterior, values, args, kwargs)
                 return emit_sites(values, joint.layout, particles, plates, self.emitted_dtype)
             row_plate: str | None = joint.row_layout.plate
             batch, plates[joint.row_layout.plate] = open_rows(joint, data)
@@ -244,7 +245,7 @@ class FramedGuide(AutoContinuous):
             values, log_prob, layout = with_rows(joint, batch, rows, local, log_prob, log_det)
         else:
             discrete, log_prob, layout = draw_discrete(joint, rows, args, kwargs)  # type: ignore[assignment]
-            values, row_plate = values | discrete, None
+            values, row_plate = for_these_rows(posterior, values | discrete, args, kwargs), None
         if poutine.get_mask() is not False:
             # In a site of its own, out of reach of the masks and scales of the model's plates.
             log_density = (log_prob - log_det).reshape(particles) - points_log_det
@@ -254,12 +255,10 @@ class FramedGuide(AutoContinuous):
         return emit_sites(values, layout, particles, plates, self.emitted_dtype, row_plate)
 
     def rows_for(self, program: Program) -> Program | None:
-        """The data that a prediction's local latents follow: the fit's, if it has as many rows."""
+        """The data that a prediction's local latents follow: the fit's, if it has those rows."""
         joint = self.posterior.joint
         assert isinstance(joint, RowJoint)
-        plate = joint.row_layout.plate
-        is_as_long = Survey(program, until=plate).size(plate) == joint.rows.count
-        return joint.program if is_as_long and isinstance(joint.rows, Table) else None
+        return None if has_new_rows(joint, program) else joint.program
 
     def sample_locals(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's local latents given each global point, and their log densities."""
@@ -299,7 +298,7 @@ class FramedGuide(AutoContinuous):
         count = max(1000, min(QUANTILE_DRAWS, QUANTILE_ELEMENTS // size))
         with seeded(0):
             draws = self.draws_given(count, latents, args, kwargs)
-        return {name: marginal_quantiles(draws[name], quantiles) for name in latents}
+        return site_quantiles(posterior.joint, draws, quantiles)
 
     def draws_given(
         self, n: int, names: list[str] | None, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import ranks
+from ..checks import require_count
 from ..errors import UnsupportedModelError, first_line
 from .discrete import plan_summation
 from .elimination import draw_index
@@ -372,6 +373,8 @@ def collect(chunks: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor
     joined: dict[str, Tensor] = {}
     start = 0
     for chunk in chunks:
+        if not joined:
+            require_count("n", count, 0, sum(x.shape[1:].numel() for x in chunk.values()))
         for name, values in chunk.items():
             if name not in joined:
                 joined[name] = values.new_empty((count, *values.shape[1:]))
