@@ -2,18 +2,16 @@
 
 import copy
 
-import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from helpers import hierarchy
+from helpers import fit, hierarchy
 from pyro.infer import SVI
 from torch import nn
 from torch.testing import assert_close
 
 import pyro_ext
-from pyro_ext.losses import replay
 
 pytestmark = pytest.mark.usefixtures("float64")
 SETTINGS = {"scale": 1.0}
@@ -187,13 +185,67 @@ def test_a_tensor_that_others_train_gets_its_gradient():
     assert_close(scales[0].grad, scales[1].grad)
 
 
-def test_a_hidden_change_is_found_by_the_next_check(monkeypatch):
-    monkeypatch.setattr(replay, "STEPS_BETWEEN_CHECKS", 5)
+@pytest.mark.parametrize("holder", ["argument", "closure"])
+@pytest.mark.cpu
+def test_sums_over_all_rows_follow_a_write_through_numpy(holder):
+    def scenario():
+        y = torch.randn(70_000)
 
-    scale, loss, y = np.ones(1), pyro_ext.PathGradientELBO(), torch.tensor(1.0)
-    model = observing(lambda: float(scale[0]))
-    svi = SVI(model, pyro_ext.AutoFlow(model), pyro.optim.SGD({"lr": 1e-3}), loss)
-    for step in range(20):
-        scale[0] = 1.0 if step < 15 else 2.0
-        svi.step(y)
-    assert "results differ" in loss.execution
+        def model(given):
+            mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+            with pyro.plate("rows", 70_000, subsample_size=50) as rows:
+                pyro.sample("y", dist.Normal(mu, 1.0), obs=(y if given is None else given)[rows])
+
+        def arguments(step):
+            y.numpy()[:] += 0.01 * (step == 15)
+            return (y if holder == "argument" else None,)
+
+        return model, arguments
+
+    assert both_ways(scenario).execution == "traced"
+
+
+@pytest.mark.parametrize("loss", [pyro_ext.PathGradientELBO, pyro_ext.SemiImplicitELBO])
+def test_a_scale_around_a_step_is_obeyed(loss):
+    runs = []
+    for scale in (1.0, 0.25):
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        elbo, y = loss(8), torch.tensor(1.0)
+        model = observing(lambda: 1.0)
+        svi = SVI(model, loss.default_guide(model), pyro.optim.SGD({"lr": 1e-3 / scale}), elbo)
+        with pyro.poutine.scale(scale=scale):
+            runs.append(
+                [x / scale for x in [*(svi.step(y) for _ in range(14)), svi.evaluate_loss(y)]]
+            )
+    assert_close(*runs)
+    assert elbo.execution == "traced"
+    for handler in (pyro.poutine.scale(scale=torch.ones(2)), pyro.poutine.mask(mask=False)):
+        with handler, pytest.raises(pyro_ext.UnsupportedModelError, match="cannot obey"):
+            svi.step(y)
+
+
+def test_a_parameter_that_is_replaced_in_the_store_is_read_and_trained():
+    def scenario():
+        return changing(lambda _: store.__setitem__("rate", torch.tensor(3.0)), lambda: 1.0)
+
+    store = pyro.get_param_store()
+    assert both_ways(scenario).execution == "traced"
+    assert 0 < abs(store["rate"].item() - 3) < 0.01
+
+
+def test_evaluating_another_loss_leaves_the_draws_alone():
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=x)
+
+    x, kinds = (
+        torch.randn(5),
+        [pyro_ext.VariationalContrastiveDivergence, pyro_ext.PathGradientELBO],
+    )
+    for trainer, other in (kinds, kinds[::-1]):
+        guide = pyro_ext.AutoAmortized(model, "diagonal", hidden_dim=4)
+        result = fit(model, x, guide=guide, loss=trainer(), num_steps=0)
+        before = result.sample(3, seed=0)
+        other().loss(model, guide, x)
+        assert_close(result.sample(3, seed=0), before)

@@ -57,7 +57,7 @@ class AmortizedPosterior(Posterior):
         return [leaf for part in parts for leaf in part.parameters() if leaf.requires_grad]
 
     def code_of_the_user(self) -> list[Any]:
-        return [self.encoder, self.kl_annealing]
+        return [self.encoder.network, self.inputs.choose, self.kl_annealing]
 
     @property
     def moves_target(self) -> bool:

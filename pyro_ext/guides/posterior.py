@@ -40,6 +40,8 @@ class Posterior(nn.Module):
     missed_modes: Tensor
     has_jumps: Tensor
     """Whether the model's density is known to be discontinuous."""
+    has_own_layers = False
+    """Whether the family holds modules of the user's."""
 
     def __init__(self, joint: LogJoint, family: Family) -> None:
         super().__init__()
@@ -74,7 +76,7 @@ class Posterior(nn.Module):
 
     def code_of_the_user(self) -> list[Any]:
         """The parts of the guide that may read any Python state."""
-        return []
+        return [self.family] if self.has_own_layers else []
 
     @property
     def moves_target(self) -> bool:

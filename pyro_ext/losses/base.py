@@ -24,9 +24,9 @@ from ..joint.cuts import batch_in
 from ..joint.log_joint import LogJoint
 from ..joint.program import Model, Program
 from ..joint.row_joint import RowJoint
-from ..joint.surroundings import Surroundings
 from ..objectives.base import STEPS_BETWEEN_REVIEWS, Objective, assign
-from .replay import StepReplay
+from .context import StoredParameters, outer_scale
+from .replay import Reads, StepReplay
 
 FEWEST_PARTICLES, LOOPED_PARTICLES = 16, 8
 # Past this many numbers in a step's draws, more particles are no longer nearly free.
@@ -69,6 +69,7 @@ class Loss(ELBO, nn.Module):
         ELBO.__init__(self, num_particles or 1, **options)
         self.chosen_particles, self.steps = num_particles, 0
         self.traces, self.compiles, self.replay = True, False, StepReplay()
+        self.stored = StoredParameters()
         self.loaded: dict[str, Tensor] = {}
         self.bound: tuple[Posterior, ...] = ()  # In a tuple, so that it is no submodule.
 
@@ -116,6 +117,11 @@ class Loss(ELBO, nn.Module):
         return self.chosen_particles or min(MOST_ROW_PARTICLES, max(1, affordable))
 
     def bind(self, posterior: Posterior) -> None:
+        """Make ready to train ``posterior``, whose draws then end with this loss's HMC, if any."""
+        self._attach(posterior)
+        posterior.refine = getattr(self.objective, "refine", posterior.refine)
+
+    def _attach(self, posterior: Posterior) -> None:
         """Build the objective, unless it is already this posterior's."""
         if self.bound and self.bound[0] is posterior:
             return
@@ -133,7 +139,7 @@ class Loss(ELBO, nn.Module):
         with torch.no_grad():
             self.objective = self.build_objective(posterior)
         self.bound, self.steps, self.replay = (posterior,), 0, StepReplay()
-        posterior.refine = getattr(self.objective, "refine", None)
+        self.stored = StoredParameters()
         if self.loaded:
             self.load_state_dict(self.loaded)
             self.loaded = {}
@@ -145,17 +151,21 @@ class Loss(ELBO, nn.Module):
             posterior = guide.prepare(*program.args, **program.kwargs)
         if not is_whole(guide, program):
             posterior = self._written(program, guide)
-        self.bind(posterior)
+        if torch.is_grad_enabled():
+            self.bind(posterior)
+        else:  # To evaluate a loss leaves the posterior as it is.
+            self._attach(posterior)
+        self.stored.follow(posterior.joint)
         for name, parameter in posterior.joint.layout.parameters.items():
             parameter.show(name)
         return posterior
 
-    def target_of(self, program: Program, posterior: Posterior) -> Target:
+    def target_of(self, program: Program, posterior: Posterior, is_guarded: bool = False) -> Target:
         joint = self.joint_for(posterior)
         if isinstance(joint, RowJoint):
             batch, state = batch_in(joint.rows, program), joint.state
-            # While a trace stands, it is what notices a change that would make the anchors stale.
-            is_steady = self.replay.is_traced and state.witness is not None and not state.is_stale
+            # A trace's guards notice any change that would make the anchors stale.
+            is_steady = is_guarded and state.witness is not None and not state.is_stale
             return posterior.target(joint).on(batch, is_steady and batch.positions is not None)
         layout = joint.layout
         is_unchanged = joint.program.is_call(program) and not (
@@ -178,7 +188,8 @@ class Loss(ELBO, nn.Module):
         program = Program(model, args, kwargs)
         if (substitute := self.substitute(guide, program)) is not None:
             return substitute.differentiable_loss(model, guide, *args, **kwargs)
-        return self._eagerly(*self._begin_step(program, guide))
+        scale = outer_scale()
+        return scale * self._eagerly(*self._begin_step(program, self.posterior_of(program, guide)))
 
     def loss(self, model: Model, guide: Any, *args: Any, **kwargs: Any) -> float:
         with torch.no_grad():
@@ -193,18 +204,53 @@ class Loss(ELBO, nn.Module):
             and torch.is_grad_enabled()
             and not self.substitute(guide, program)
         ):
-            target, particles = self._begin_step(program, guide)
-            loss = self._by_replay(program, target, particles)
-            loss = self._eagerly(target, particles) if loss is None else loss
-        else:
-            loss = self.differentiable_loss(model, guide, *args, **kwargs)
+            return self._step(program, guide)
+        return self._backward(self.differentiable_loss(model, guide, *args, **kwargs))
+
+    def _backward(self, loss: Any) -> float:
         if isinstance(loss, Tensor) and loss.requires_grad:
             loss.backward(retain_graph=self.retain_graph)
         return float(pyro.infer.util.torch_item(loss))
 
-    def _begin_step(self, program: Program, guide: Any) -> tuple[Target, int]:
-        posterior = self.posterior_of(program, guide)
-        target = self.target_of(program, posterior)
+    def _step(self, program: Program, guide: Any) -> float:
+        scale, posterior = outer_scale(), self.posterior_of(program, guide)
+        reads, joint = self._reads(program, posterior), posterior.joint
+        if self.replay.sees_a_change(reads) and isinstance(joint, RowJoint):
+            joint.state.witness = None
+        target, particles = self._begin_step(program, posterior, self.replay.is_traced)
+        needs_gradients = any(torch.is_tensor(x) and x.requires_grad for x in [scale, *reads.data])
+        if target.joint.loop_reason or not reads.learned or needs_gradients:
+            return self._backward(scale * self._eagerly(target, particles))
+        if (loss := self._by_replay(reads, target, particles, scale)) is not None:
+            return float(scale * loss)
+        with self.replay.watching(reads):
+            return self._backward(scale * self._eagerly(target, particles))
+
+    def _reads(self, program: Program, posterior: Posterior) -> Reads:
+        joint, leaves = posterior.joint, posterior.every_leaf()
+        arguments, structure = program.leaves()
+        # The frame reads the arguments that it was found for.
+        first, first_structure = joint.program.leaves()
+        is_anchored = (
+            isinstance(joint, RowJoint) and joint.rows.cut.is_indexed and bool(joint.state.anchors)
+        )
+        tensors = [x for x in [*arguments, *first] if torch.is_tensor(x)]
+        settings = [self.compiles, structure, first_structure, *map(id, leaves)]
+        settings += [
+            torch.get_default_dtype(),
+            torch.is_autocast_enabled(joint.program.device.type),
+        ]
+        settings += [None if torch.is_tensor(x) else 0 for x in arguments]
+        roots = [program.model, joint.program.model, *posterior.code_of_the_user()]
+        roots += [x for x in [*arguments, *first] if not torch.is_tensor(x)]
+        roots += [value for tensor in tensors for value in vars(tensor).values()]
+        summed = [x for x in first if torch.is_tensor(x)] if is_anchored else None
+        return Reads(settings, roots, leaves, tensors, summed)
+
+    def _begin_step(
+        self, program: Program, posterior: Posterior, is_guarded: bool = False
+    ) -> tuple[Target, int]:
+        target = self.target_of(program, posterior, is_guarded)
         if torch.is_grad_enabled() and self.steps % STEPS_BETWEEN_REVIEWS == 0:
             target.review(self.objective)
         if isinstance(posterior, AmortizedPosterior):
@@ -220,14 +266,12 @@ class Loss(ELBO, nn.Module):
         self.steps += 1
         return estimate.loss
 
-    def _by_replay(self, program: Program, target: Target, particles: int) -> Tensor | None:
+    def _by_replay(
+        self, reads: Reads, target: Target, particles: int, scale: Tensor | float
+    ) -> Tensor | None:
         """The loss of a traced step, whose gradients are then in place. None if there is none."""
-        posterior, joint, state = target.posterior, target.joint, target.state(self.objective)
-        batch, leaves = getattr(joint, "batch", None), posterior.every_leaf()
-        arguments = program.leaves()[0]
-        data = batch.tensors if batch else [x for x in arguments if torch.is_tensor(x)]
-        if joint.loop_reason or not leaves or any(tensor.requires_grad for tensor in data):
-            return None
+        joint, leaves, state = target.joint, reads.learned, target.state(self.objective)
+        batch = getattr(joint, "batch", None)
 
         def step(*inputs: Tensor) -> list[Tensor]:
             with torch.enable_grad():
@@ -238,21 +282,13 @@ class Loss(ELBO, nn.Module):
                 slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
             return [loss.detach(), *slopes, *after]
 
-        settings = [
-            self.compiles,
-            particles,
-            len(arguments),
-            *program.kwargs,
-            batch and batch.weight,
-        ]
-        settings += [getattr(joint, "is_anchored", None), *map(id, leaves)]
-        settings += program.versions() if batch and batch.positions is not None else []
-        settings += [x for x in arguments if not torch.is_tensor(x)]
-        surroundings = Surroundings(*settings, program.model, *posterior.code_of_the_user())
-        results = self.replay(step, [*leaves, *state, *data], surroundings, self.compiles)
+        variant = particles, batch and batch.weight, getattr(joint, "is_anchored", None)
+        data = batch.tensors if batch else reads.data
+        results = self.replay(step, variant, [*leaves, *state], data, self.compiles)
         if results is None:
             return None
         for leaf, slope in zip(leaves, results[1:], strict=False):
+            slope = slope if isinstance(scale, float) and scale == 1 else scale * slope
             # A copy, as an optimiser may write to it, and a trace's results may be its constants.
             leaf.grad = slope.clone() if leaf.grad is None else leaf.grad + slope
         assign(state, results[len(leaves) + 1 :])

@@ -126,13 +126,13 @@ class DensityRatioELBO(CriticLoss):
             else joint
         )
 
-    def target_of(self, program: Program, posterior: Posterior) -> Target:
+    def target_of(self, program: Program, posterior: Posterior, is_guarded: bool = False) -> Target:
         if self.contrast == "joint" and not self.objective.stand_in.suits(program):
             raise ValueError(
                 "The joint contrast has learned the posterior for other arguments of the model. "
                 "Pass the same objects on each step, and build a new guide and loss for new data."
             )
-        return super().target_of(program, posterior)
+        return super().target_of(program, posterior, is_guarded)
 
 
 class DenoisingELBO(CriticLoss):
