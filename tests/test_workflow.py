@@ -172,9 +172,23 @@ def test_a_guide_with_a_hidden_enumerated_site(kind):
     assert_moments(result.sample(10_000)["mu"], 0.2689, 0.8346, tolerance=0.1)
 
 
-@pytest.mark.parametrize("model", [hierarchy, exact_models.dependent_support])
-def test_neutra_sees_the_models_density_through_the_flow(model, float64):
-    guide = fit(model).guide
+def plates_first():
+    with pyro.plate("rows", 3), pyro.plate("columns", 2):
+        rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+    pyro.sample("mu", dist.Normal(rate.sum(), 1.0))
+
+
+def loop_first():
+    for row in pyro.plate("rows", 2):
+        pyro.sample(f"rate_{row}", dist.Gamma(torch.tensor([2.0, 3.0]), 1.0).to_event(1))
+
+
+@pytest.mark.parametrize(
+    ("model", "steps"),
+    [(hierarchy, None), (exact_models.dependent_support, None), (plates_first, 2), (loop_first, 2)],
+)
+def test_neutra_sees_the_models_density_through_the_flow(model, steps, float64):
+    guide = fit(model, num_steps=steps).guide
     neutra, posterior = NeuTraReparam(guide), guide.posterior
     noise = torch.randn(3, guide.latent_dim)
     x, log_det = posterior.family.head(noise)

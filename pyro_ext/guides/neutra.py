@@ -1,12 +1,21 @@
 """A guide as the base distribution and transform that Pyro's ``NeuTraReparam`` expects."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from itertools import dropwhile
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import pyro
 import torch
 from pyro.distributions import TorchDistribution, constraints
+from pyro.poutine.indep_messenger import IndepMessenger
+from pyro.poutine.mask_messenger import MaskMessenger
+from pyro.poutine.messenger import block_messengers
+from pyro.poutine.reparam_messenger import ReparamMessenger
+from pyro.poutine.runtime import _DIM_ALLOCATOR, _PYRO_STACK
+from pyro.poutine.scale_messenger import ScaleMessenger
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
@@ -63,7 +72,8 @@ class NoiseToUnconstrained(Transform):
             free = joint.layout.flatten(lambda latent: run.unconstrained[latent.name])
             return free, total(run.placement_log_dets, point)
 
-        free, centring_log_det = joint.map(uncentre, points)
+        with _no_open_plates():
+            free, centring_log_det = joint.map(uncentre, points)
         self.latest = (
             noise,
             (head_log_det + frame_log_det + centring_log_det).reshape(noise.shape[:-1]),
@@ -74,7 +84,27 @@ class NoiseToUnconstrained(Transform):
         if self.latest is None or self.latest[0] is not x:
             self(x)
         assert self.latest is not None
-        return self.latest[1]
+        log_det = self.latest[1]
+        handlers = list(dropwhile(lambda x: not isinstance(x, ReparamMessenger), _PYRO_STACK))
+        if not handlers:
+            return log_det
+        # NeuTraReparam would add it to each element of the first latent, under its scale and mask.
+        kinds = IndepMessenger, MaskMessenger, ScaleMessenger
+        inner = {id(each) for each in handlers if isinstance(each, kinds)}
+        with block_messengers(lambda each: id(each) in inner):
+            first = next(iter(self.posterior.joint.layout.latents))
+            pyro.factor(f"{first}_shared_jacobian", log_det)
+        return log_det.new_zeros(())
+
+
+@contextmanager
+def _no_open_plates() -> Iterator[None]:
+    """The model is run from within itself, and Pyro allows one open plate of each name."""
+    stack, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []
+    try:
+        yield
+    finally:
+        _DIM_ALLOCATOR._stack = stack
 
 
 class _LiveSupport(constraints.Constraint):
