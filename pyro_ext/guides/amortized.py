@@ -35,6 +35,7 @@ from ..joint.planning import can_integrate, fed_joint, local_joint, no_local_lat
 from ..joint.program import Model, Program
 from ..joint.quadrature import MOST_LOCAL_DIM
 from ..joint.row_joint import RowJoint
+from . import store
 from .amortized_posterior import AmortizedPosterior
 from .base import FramedGuide
 from .encoder import DefaultEncoder, Inputs, RowEncoder, RowInputs
@@ -119,6 +120,7 @@ class AutoAmortized(FramedGuide):
     def draws_given(
         self, n: int, names: list[str] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> dict[str, Tensor]:
+        store.take_what_was_written(self, self.posterior)
         posterior = self.posterior
         joint = on_other_rows(posterior.joint, args, kwargs) if args or kwargs else None
         return collect((posterior.sites(x, names, joint) for x in posterior.draws(n)), n)
@@ -132,6 +134,7 @@ class AutoAmortized(FramedGuide):
     def log_likelihood(self, *args: Any, num_draws: int = 1000, **kwargs: Any) -> Tensor:
         """For each of the rows in the model's arguments, a lower bound on its log-likelihood."""
         require_count("num_draws", num_draws)
+        store.take_what_was_written(self, self.posterior)
         joint = on_other_rows(self.posterior.joint, args, kwargs)
         return self.posterior.log_likelihood(joint, num_draws)
 

@@ -16,6 +16,7 @@ from ..errors import UnsupportedModelError, first_line
 from ..families.base import Base
 from ..families.family import Family
 from ..flows import Layer
+from ..frame.rows import settle_rows
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
 from ..joint.batches import Batch, Batches, Table
@@ -26,13 +27,14 @@ from ..joint.program import Model, Program, seeded, signature_of
 from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
 from ..joint.survey import Survey
+from . import store
 from .discrete import draw_discrete
 from .emission import emit_sites, open_rows, with_rows
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
 from .posterior import FlatPosterior, FramedPosterior, Posterior
 from .quantiles import marginal_quantiles
-from .state import frame_from_state, show_parameters, state_under
+from .state import frame_from_state, state_under
 from .watch import DataWatch
 
 FRAME_SIMULATIONS = 5000
@@ -157,25 +159,62 @@ class FramedGuide(AutoContinuous):
 
     def prepare(self, *args: Any, **kwargs: Any) -> FramedPosterior:
         """Set up if need be, and show the parameters to Pyro's handlers."""
+        if "fitted" in self._modules:
+            store.take_what_was_written(self, self.posterior)
         if "fitted" not in self._modules or self.watch.sees_new_data(self.posterior, args, kwargs):
             self._setup_prototype(*args, **kwargs)
-        show_parameters(self._pyro_name, self.posterior.weights())
+        store.show(self, self.posterior)
         return self.posterior
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         program = Program(self.model, args, kwargs)
-        whole = unblocked(self.model if self.master is None else self.master().model)
+        is_new = "fitted" not in self._modules
         with torch.inference_mode(False):
-            if whole is self.model:
-                joint = self.joint_for(program, state=self.loaded)
-            else:
-                joint = joint_of_part(program, whole, self.init_loc_fn)
             if self.loaded:
-                self.restore(joint, self.loaded)
-            else:
-                self.set_up(joint)
+                self._take_up(self._joint_in_pyro(program, self.loaded), self.loaded)
+                store.keep(self, self.posterior, is_restored=True)
+            elif not (is_new and self._restore_from_store(program)):
+                self.set_up(self._joint_in_pyro(program, {}))
                 self.posterior.settle()
                 self.posterior.look_for_jumps()
+                store.warn_of_bare_weights(self, self.posterior)
+
+    def _joint_in_pyro(self, program: Program, state: Mapping[str, Tensor]) -> LogJoint:
+        whole = unblocked(self.model if self.master is None else self.master().model)
+        if whole is self.model:
+            return self.joint_for(program, state=state)
+        return joint_of_part(program, whole, self.init_loc_fn)
+
+    def _take_up(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
+        self.restore(joint, state)
+        posterior = self.posterior
+        if isinstance(posterior, FramedPosterior) and isinstance(posterior.joint, RowJoint):
+            settle_rows(posterior.joint, posterior.whitening)
+            posterior.settle()
+
+    def _restore_from_store(self, program: Program) -> bool:
+        """Returns whether the parameter store held a checkpoint of this guide."""
+        misfit = None
+        for stored in store.unclaimed(self, program):
+            state = stored.state()
+            joint = self._joint_in_pyro(program, state)
+            if not set(stored.sites) <= set(joint.latent_names):
+                continue
+            try:
+                self._take_up(joint, state)
+            except ValueError as failure:
+                misfit = misfit if stored.owner else failure
+                continue
+            self.watch.is_checked = stored.label == store.label_of(program)
+            store.take_over(self, stored)
+            return True
+        if misfit is not None:
+            raise ValueError(
+                "The parameter store holds a checkpoint that does not suit this guide. Build it "
+                "with the same options and first call it with the training data, or start afresh "
+                f"with pyro.clear_param_store(). {misfit}"
+            ) from misfit
+        return False
 
     def restore(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
         """Set up on ``joint`` from the ``state_dict`` of a posterior, with no search."""
@@ -206,6 +245,7 @@ class FramedGuide(AutoContinuous):
         )
         posterior.missed_modes.fill_(frame.missed_modes)
         posterior.has_jumps.fill_(frame.has_wall)
+        posterior.has_own_layers = not self.is_rebuildable()
         self.install(posterior)
 
     def install(self, posterior: Posterior) -> None:
@@ -305,7 +345,9 @@ class FramedGuide(AutoContinuous):
 
     def ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FramedPosterior:
         """The posterior, set up on these arguments if there is none yet."""
-        if "fitted" not in self._modules and _accepts(self.model, args, kwargs):
+        if "fitted" in self._modules:
+            store.take_what_was_written(self, self.posterior)
+        elif _accepts(self.model, args, kwargs):
             self._setup_prototype(*args, **kwargs)
         return self.posterior
 

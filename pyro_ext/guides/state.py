@@ -1,10 +1,8 @@
-"""A guide's tensors: showing them to Pyro, and rebuilding a frame from them."""
+"""A guide's modes and tensors, and rebuilding a frame from those."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import pyro
 import torch
 from torch import Tensor, nn
 
@@ -13,23 +11,6 @@ from ..frame.centring import Centring
 from ..frame.search import Frame
 from ..frame.whitening import DenseWhitening, LowRankWhitening, Whitening
 from ..joint.layout import Layout
-from ..joint.program import Parameter
-
-
-def show_parameters(name: str, parameters: Mapping[str, nn.Parameter]) -> None:
-    """Show them under the first form of ``name`` that no other guide holds in Pyro's store."""
-    if pyro.settings.get("module_local_params"):
-        for key, parameter in parameters.items():
-            Parameter(parameter, None).show(f"{name}.{key}")
-        return
-    store, first = pyro.get_param_store(), next(iter(parameters), "")
-    for number in itertools.count(1):
-        prefix = name if number == 1 else f"{name}_{number}"
-        holder = store._params.get(f"{prefix}.{first}")
-        if holder is None or holder is parameters[first]:
-            break
-    for key, parameter in parameters.items():
-        pyro.param(f"{prefix}.{key}", parameter)
 
 
 @contextmanager
