@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, starmap
+from itertools import chain
 from operator import call, is_
 from types import MethodType
 from typing import Any
@@ -25,7 +25,7 @@ class Guards:
         self.measures: list[Callable[[], Any]] = []
         self.values: list[Any] = []
         self.tensors: defaultdict[Any, list[Tensor]] = defaultdict(list)
-        self.copies: list[Tensor] = []
+        self.copies: dict[Any, Tensor] = {}
 
     def by_identity(self, reader: Callable[[], Iterable[Any]]) -> tuple[Any, ...]:
         """The objects that ``reader`` gives. An equal number or string counts as the same."""
@@ -44,7 +44,7 @@ class Guards:
         self.tensors[tensor.device, tensor.dtype].append(tensor)
 
     def seal(self) -> None:
-        self.copies = list(map(_bits, self.tensors.values()))
+        self.copies = {key: _bits(tensors) for key, tensors in self.tensors.items()}
 
     def hold(self) -> bool:
         """Tensors are compared on their own device, all of one type at once."""
@@ -53,16 +53,13 @@ class Guards:
             list(map(len, parts)) == self.lengths
             and are_same(list(chain.from_iterable(parts)), self.objects)
             and list(map(call, self.measures)) == self.values
-            and all(
-                starmap(
-                    torch.equal, zip(map(_bits, self.tensors.values()), self.copies, strict=True)
-                )
-            )
+            and all(torch.equal(_bits(self.tensors[key]), x) for key, x in self.copies.items())
         )
 
 
 def are_identical(these: Iterable[Any], those: Iterable[Any]) -> bool:
-    return all(starmap(is_, zip(these, those, strict=True)))
+    """For two of one length."""
+    return all(map(is_, these, those))  # noqa: B912
 
 
 def are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:

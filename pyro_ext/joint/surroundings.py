@@ -2,6 +2,7 @@
 
 import abc
 import argparse
+import builtins
 import logging
 import operator
 import re
@@ -221,7 +222,7 @@ class Surroundings:
             raise BlindSpot(f"what {code.co_qualname} reads through {name}")
         names = set(operands(code, "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"))
         self._entries(function.__globals__, names)
-        self._entries(function.__builtins__, names - function.__globals__.keys())
+        self._entries(vars(builtins), names - function.__globals__.keys())
         package = function.__globals__.get("__package__") or ""
         for name in operands(code, "IMPORT_NAME"):
             # A relative import may start from any package around the function's.

@@ -34,13 +34,14 @@ CHEAP_DRAW_ELEMENTS = 4096
 CHEAP_ROW_ELEMENTS, MOST_ROW_PARTICLES = 2**15, 4
 # A small step leaves most of a GPU idle, so it takes this many times the particles.
 ACCELERATOR_PARTICLES = 8
+MOST_GUIDES = 32
 
 
 class Loss(ELBO, nn.Module):
-    """A loss that owns its objective's state, such as a critic, for one posterior at a time.
+    """A loss that owns its objective's state, such as a critic, for each guide that it trains.
 
-    That state is a submodule, so ``to``, ``state_dict`` and ``parameters`` see it. Only calls that
-    record gradients advance it.
+    The latest guide's is a submodule, so ``to``, ``state_dict`` and ``parameters`` see it. Only
+    calls that record gradients advance it.
     """
 
     is_bound: ClassVar[bool]
@@ -72,6 +73,8 @@ class Loss(ELBO, nn.Module):
         self.stored = StoredParameters()
         self.loaded: dict[str, Tensor] = {}
         self.bound: tuple[Posterior, ...] = ()  # In a tuple, so that it is no submodule.
+        self.earlier: dict[Posterior, tuple[Objective, int, StepReplay, StoredParameters]] = {}
+        """What it has learned for other guides, which may take their turns again."""
 
     def build_objective(self, posterior: Posterior) -> Objective:
         raise NotImplementedError
@@ -136,10 +139,15 @@ class Loss(ELBO, nn.Module):
                 f"The model's density jumps, which the gradient of {type(self).__name__} cannot "
                 "see. Make it continuous, or use a flow guide with PathGradientELBO()."
             )
-        with torch.no_grad():
-            self.objective = self.build_objective(posterior)
-        self.bound, self.steps, self.replay = (posterior,), 0, StepReplay()
-        self.stored = StoredParameters()
+        if self.steps and self.objective.state():
+            self.earlier[self.bound[0]] = self.objective, self.steps, self.replay, self.stored
+        if posterior in self.earlier:
+            self.objective, self.steps, self.replay, self.stored = self.earlier.pop(posterior)
+        else:
+            with torch.no_grad():
+                self.objective = self.build_objective(posterior)
+            self.steps, self.replay, self.stored = 0, StepReplay(), StoredParameters()
+        self.bound, self.earlier = (posterior,), dict([*self.earlier.items()][-MOST_GUIDES:])
         if self.loaded:
             self.load_state_dict(self.loaded)
             self.loaded = {}
@@ -296,12 +304,14 @@ class Loss(ELBO, nn.Module):
         return results[0]
 
     def _written(self, program: Program, guide: Any) -> WrittenPosterior:
-        posterior = self.bound[0] if self.bound else None
-        if not (
-            isinstance(posterior, WrittenPosterior)
-            and posterior.written.guide == guide
-            and posterior.joint.program.model == program.model
-        ):
+        for posterior in (*self.bound, *self.earlier):
+            if (
+                isinstance(posterior, WrittenPosterior)
+                and posterior.written.guide == guide
+                and posterior.joint.program.model == program.model
+            ):
+                break
+        else:
             posterior = WrittenPosterior(LogJoint.of(program), guide, self.needs)
         posterior.give(program)
         for name, parameter in posterior.written.parameters.items():

@@ -35,6 +35,7 @@ from .modules import (
 )
 from .scaling import Resizable, Scaling
 from .training import register
+from .units import UnitProbe
 from .weights import (
     NOISE,
     DropoutWeights,
@@ -141,15 +142,15 @@ class BayesianNetwork(Resizable):
             )
             for name, scale in self.posterior.prior_scales().items()
         }
-        found = self._explain(weights, x)
+        found, row = self._explain_particles(weights, x)
         with pyro.plate("rows", len(x), dim=-1, device=x.device):
             if self.is_regression:
-                pyro.deterministic("mean", found.mean, event_dim=found.mean.dim() - 1)
-                pyro.deterministic("variance", found.variance, event_dim=found.mean.dim() - 1)
+                pyro.deterministic("mean", found.mean, event_dim=len(row))
+                pyro.deterministic("variance", found.variance, event_dim=len(row))
             else:
-                pyro.deterministic("probs", found.probs, event_dim=len(found.batch_shape))
-            observed = None if y is None else self._target(y, found.batch_shape[1:])
-            return pyro.sample("y", found.to_event(len(found.batch_shape) - 1), obs=observed)
+                pyro.deterministic("probs", found.probs, event_dim=len(row) + 1)
+            observed = None if y is None else self._target(y, row)
+            return pyro.sample("y", found.to_event(len(row)), obs=observed)
 
     def fit(
         self,
@@ -336,6 +337,33 @@ class BayesianNetwork(Resizable):
         moments = torch.broadcast_tensors(loc + scale * output, scale * noise)
         return dist.Normal(*(part.movedim(1, last).squeeze(last) for part in moments))
 
+    def _explain_particles(self, weights: Weights, x: Tensor) -> tuple[Any, torch.Size]:
+        """Also the shape of a row's targets. A module takes one of Pyro's particles at a time."""
+        means = zip(self.posterior.names, self.posterior.means, strict=True)
+        shapes = {name: mean.shape[1:] for name, mean in means}
+        # Predictive pads these with ones in one way, and a plate in another.
+        leading = [
+            value.shape[: value.dim() - len(shapes[name])] for name, value in weights.items()
+        ]
+        particles = max(leading, key=lambda shape: (shape.numel(), len(shape)))
+        if not particles:
+            found = self._explain(weights, x)
+            return found, found.batch_shape[1:]
+        tables = {
+            name: value.reshape(-1, *shapes[name]).expand(particles.numel(), *shapes[name])
+            for name, value in weights.items()
+        }
+        parts = [
+            self._explain({name: table[index] for name, table in tables.items()}, x)
+            for index in range(particles.numel())
+        ]
+        outer = particles[:-1] if particles[-1] == 1 else particles  # Rows come next.
+        fields = {}
+        for name in ("loc", "scale") if self.is_regression else ("logits",):
+            values = [getattr(part, name) for part in parts]
+            fields[name] = torch.stack(values).reshape(outer + values[0].shape)
+        return type(parts[0])(**fields), parts[0].batch_shape[1:]
+
     def _target(self, y: Tensor, shape: torch.Size) -> Tensor:
         """``shape`` is that of one row's targets."""
         if [size for size in shape if size > 1] != [size for size in y.shape[1:] if size > 1]:
@@ -370,10 +398,12 @@ class BayesianNetwork(Resizable):
     def _set_scales(self, pairs: Callable[[], Iterable[tuple[Tensor, Any]]]) -> None:
         self.inputs, self.targets = Scaling(), Scaling()
         x, y = next(iter(pairs()))
-        output, found = self._trial(x)
-        if self.standardise and _is_numeric(x) and not expects_raw_inputs(self.module, self.frozen):
+        with UnitProbe(self.module) as probe:
+            output, found = self._trial(x)
+        reads_raw = probe.found.reads_raw or expects_raw_inputs(self.module, self.frozen)
+        if self.standardise and _is_numeric(x) and not reads_raw:
             self.inputs.set(self._channels_first(x) for x, _ in pairs())
-        is_scaled = self.standardise and self.is_regression and not final_activation(self.module)
+        is_scaled = self.standardise and self.is_regression and not probe.found.is_bounded
         if is_scaled and y is not None:
             shape, last = found.batch_shape[1:], -1 if writes_last(self.module, output) else 1
             targets = (self._target(y, shape) for _, y in pairs())

@@ -158,6 +158,7 @@ class VariationalGSN(nn.Module):
             self.transcoder,
             [] if x is None else [x],
             batches,
+            check=lambda x: self.transcoder.free_energy(x),
             state=[self.centre, self.variance, *self.classifier.state()],
             num_steps=num_steps,
             batch_size=batch_size,

@@ -1,11 +1,15 @@
 """The distributions that users' networks return, as distributions over whole rows."""
 
+import copy
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution, Independent, Transform
 
 
 def require_rows(name: str, value: object) -> None:
@@ -96,6 +100,20 @@ def typical_value(distribution: Distribution) -> Tensor:
     if value is None:
         raise TypeError(f"{type(unwrapped(distribution)).__name__} has no mode, mean or sample.")
     return value
+
+
+def converted(part: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a distribution with each tensor converted, as a module's are by ``to``."""
+    if isinstance(part, Tensor):
+        return convert(part)
+    if type(part) in (list, tuple):
+        return type(part)(converted(each, convert) for each in part)
+    if isinstance(part, Distribution | Transform) and not isinstance(part, torch.nn.Module):
+        fields, part = vars(part), copy.copy(part)
+        vars(part).update({name: converted(value, convert) for name, value in fields.items()})
+        if isinstance(vars(part).get("_inv"), weakref.ref):  # It leads back to the original.
+            part._inv = None
+    return part
 
 
 def _is_discrete(distribution: Distribution) -> bool | None:

@@ -39,9 +39,10 @@ def train(
     data: Sequence[Tensor],
     batches: Iterable[Any] | None,
     batch_size: int,
+    check: Callable[..., Any],
     **options: Any,
 ) -> list[float]:
-    """Distributions check their arguments on one batch only, as a check cannot be traced."""
+    """Checks cannot be traced, so ``check`` first runs the distributions once on all rows."""
     if not any(leaf.requires_grad for leaf in module.parameters()):
         raise ValueError("encoder, decoder and prior have no parameter to train.")
     first: list[Any] = []
@@ -54,9 +55,13 @@ def train(
                 batches = itertools.chain(first, batches)
         for batch in first:
             _try_on(loss, moved(batch, device_of(module)))
+    with pyro.validation_enabled(False):
+        rows = rows_of(Program(loss, tuple(data)).to(device_of(module)), batches, batch_size)
+    with seeded(0), torch.no_grad(), in_mode(module, training=False):
+        for part in rows.sweep(rows.batch_size):
+            check(*part.program.args, **part.program.kwargs)
     with pyro.validation_enabled(False), in_mode(module, training=True):
-        program = Program(loss, tuple(data)).to(device_of(module))
-        return minimise(loss, module, rows_of(program, batches, batch_size), **options)
+        return minimise(loss, module, rows, **options)
 
 
 def _try_on(loss: Callable[..., Estimate], batch: Any) -> None:

@@ -1,7 +1,7 @@
 """The variational transcoder of Bachman and Precup (2015)."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
@@ -15,10 +15,20 @@ from ..fitting.step import Compile
 from ..guides.state import in_mode
 from ..objectives.base import Estimate
 from .free_energy import FreeEnergy, estimate_free_energy
-from .rows import is_dirac, over_rows, prior_for, require_rows, require_shape, typical_value
+from .rows import (
+    converted,
+    is_dirac,
+    over_rows,
+    prior_for,
+    require_rows,
+    require_shape,
+    typical_value,
+)
 from .training import device_of, register, train
 
 STORE_NAME = "transcoder"
+# At a weight of one, a decoder that can model x by itself does best to ignore y.
+PAIRED_KL_WEIGHT = 0.05
 
 
 class VariationalTranscoder(nn.Module):
@@ -46,6 +56,10 @@ class VariationalTranscoder(nn.Module):
                 f"prior must be a distribution or a torch.nn.Module, not {type(prior).__name__}."
             )
         self.encoder, self.decoder, self.prior = encoder, decoder, prior
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.prior = converted(self.prior, fn)
+        return super()._apply(fn, recurse)
 
     def encode(self, y: Tensor) -> Independent:
         """``q(z|y)``, whose batch shape is the number of rows."""
@@ -141,7 +155,7 @@ class VariationalTranscoder(nn.Module):
         batches: Iterable[Any] | None = None,
         num_steps: int = 2000,
         batch_size: int = BATCH_SIZE,
-        kl_weight: float = 1.0,
+        kl_weight: float | None = None,
         anneal: float = 0.0,
         num_samples: int | None = None,
         seed: int | None = None,
@@ -156,7 +170,8 @@ class VariationalTranscoder(nn.Module):
             batches: In place of both, a ``DataLoader`` or a list of ``(y, x)`` or of ``y``.
             num_steps: Steps of Adam, over which its step size rises, holds and falls to zero.
             batch_size: Rows of ``y`` and ``x`` in a step.
-            kl_weight: Multiplies the KL term. Below 1, the objective is no bound.
+            kl_weight: Multiplies the KL term. Below 1, the objective is no bound. By default 1
+                if the outputs are the inputs, and otherwise 0.05.
             anneal: The share of the steps over which that weight rises from zero.
             num_samples: As for ``free_energy``.
             seed: Fixes the batches and the noise.
@@ -164,12 +179,17 @@ class VariationalTranscoder(nn.Module):
             compile: As for ``pyro_ext.fit``.
         """
         require_count("num_steps", num_steps, minimum=0)
-        require_number("kl_weight", kl_weight)
+        if kl_weight is not None:
+            require_number("kl_weight", kl_weight)
         require_number("anneal", anneal, most=1)
         data = [] if y is None and x is None else _paired(y, x)
         step = torch.ones((), dtype=torch.float32, device=device_of(self))
 
         def loss(y: Tensor, x: Tensor | None = None) -> Estimate:
+            nonlocal kl_weight
+            if kl_weight is None:  # On the first batch, before anything is traced.
+                is_vae = x is None or (x.shape == y.shape and bool((x == y).all()))
+                kl_weight = 1.0 if is_vae else PAIRED_KL_WEIGHT
             weight = kl_weight * (step / max(anneal * num_steps, 1)).clamp(max=1)
             terms = self.free_energy(y, x, num_samples=num_samples)
             return Estimate(terms.objective(weight).mean(), [step + 1])
@@ -179,6 +199,7 @@ class VariationalTranscoder(nn.Module):
             self,
             data,
             batches,
+            check=self.free_energy,
             state=[step],
             num_steps=num_steps,
             batch_size=batch_size,
