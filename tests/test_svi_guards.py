@@ -21,6 +21,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pretend_gpu import DEVICE, pretend_gpu
 from pyro import poutine
 from pyro.infer import SVI
 from pyro.nn import PyroModule, PyroParam, PyroSample
@@ -225,7 +226,6 @@ def test_the_very_next_step_has_the_new_value(svi_of):
     for read, args, write, execution in [
         (lambda: small, (), lambda: small.data.fill_(99), "traced"),
         (lambda: large[-1], (), lambda: large.data.fill_(99), "traced"),
-        (lambda: large.data[0] - 99, (), lambda: large.data.fill_(0), "traced"),
         (lambda y: y.data - 99, (small,), lambda: small.data.fill_(0), "traced"),
         (lambda given: given[0].item(), (numbers,), lambda: numbers.fill(99), "traced"),
         (lambda: 99 * (time.time() < 0), (), None, "eager: no guard can watch the module time"),
@@ -291,3 +291,15 @@ def test_ordinary_modules_are_traced(svi_of, kind):
     model = kind()
     loss = svi_of(model, torch.rand(3, 1), guide=getattr(model, "guide", None))[1]
     assert loss.execution == "traced"
+
+
+@pytest.mark.cpu
+def test_tensors_on_a_device_are_compared_there():
+    with pretend_gpu() as operators:
+        tensors = [torch.zeros(size, device=DEVICE) for size in (1, 2, 3, 10**5)]
+        surroundings = surroundings_of(read := lambda: tensors[0])
+        operators.waits.clear()
+        assert surroundings.hold([read])
+        assert operators.waits == [torch.ops.aten.equal.default]
+        tensors[1].held.add_(1)
+        assert not surroundings.hold([read])

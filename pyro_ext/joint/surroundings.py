@@ -42,7 +42,6 @@ CONSTANTS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.EllipsisType, types.GenericAlias, re.Pattern),
     type(vars(typing.NamedTuple("Pair", [("first", int)]))["first"]),
-    logging.Logger,
 )
 CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 # Other types written in C whose whole state shows, and the attributes that show it.
@@ -166,6 +165,8 @@ class Surroundings:
             self._queue.append(thing.__self__)
         elif issubclass(kind, BuiltinFunctionType) or _is_published(thing):
             _require_stateless(thing.__module__, thing.__name__)
+        elif issubclass(kind, logging.Logger):  # Its handlers only write.
+            self.guards.by_equality(thing.getEffectiveLevel)
         elif kind is weakref.ref:
             self._follow(lambda: [thing()])
         else:
@@ -250,6 +251,8 @@ class Surroundings:
 
     def _class(self, kind: type) -> None:
         if _origin(kind) is not Origin.USER:
+            if not _is_native(kind) and (known := tuple(self._names & vars(kind).keys())):
+                self.guards.by_identity(partial(map, vars(kind).get, known))
             return _require_stateless(kind.__module__, kind.__name__)
         if _is_native(kind):
             raise BlindSpot(f"the class {kind.__qualname__}")

@@ -246,7 +246,7 @@ class Loss(ELBO, nn.Module):
         settings = [self.compiles, structure, first_structure, *map(id, leaves)]
         settings += [
             torch.get_default_dtype(),
-            torch.is_autocast_enabled(joint.program.device.type),
+            *map(torch.is_autocast_enabled, ["cpu", "cuda"]),
         ]
         settings += [None if torch.is_tensor(x) else 0 for x in arguments]
         roots = [program.model, joint.program.model, *posterior.code_of_the_user()]
