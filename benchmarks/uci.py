@@ -31,11 +31,11 @@ def data_set(folder, name):
     return torch.from_numpy(arrays["X"]).float(), torch.from_numpy(arrays["y"]).float()
 
 
-def score(x, y, train, test, seed):
+def score(x, y, train, test, seed, members):
     torch.manual_seed(seed)
     start = time.perf_counter()
     module = nn.Sequential(nn.Linear(x.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 2))
-    network = pyro_ext.BayesianNetwork(module, "heteroscedastic")
+    network = pyro_ext.BayesianNetwork(module, "heteroscedastic", members=members)
     network.fit(x[train], y[train], progress=False)
     found = network.evaluate(x[test], y[test])
     return found.log_likelihood, found.rmse, found.coverage, time.perf_counter() - start
@@ -44,13 +44,15 @@ def score(x, y, train, test, seed):
 def add_arguments(parser):
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=DROPOUT, default=list(DROPOUT))
+    parser.add_argument("--members", type=int, help="networks in the mixture; 6 by default")
 
 
 def run(options):
     torch.set_default_dtype(torch.float32)
     for name in options.only:
         x, y = data_set(options.data, name)
-        table = np.array([score(x, y, *split, options.seeds[0]) for split in splits(len(x))])
+        settings = options.seeds[0], options.members
+        table = np.array([score(x, y, *split, *settings) for split in splits(len(x))])
         (likelihood, rmse, coverage, seconds), error = (
             table.mean(0),
             table[:, 0].std() / SPLITS**0.5,
