@@ -94,6 +94,17 @@ def test_a_factor_and_a_joint_distribution_are_not_repeated_by_a_plate():
             fit(model, torch.ones(ROWS))
 
 
+def test_a_mask_of_the_distribution_does_not_hide_a_column():
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(slope * x, 1.0).mask(~y.isnan()), obs=y)
+
+    x = torch.linspace(-1, 1, ROWS)
+    assert joint_of(model, x, x.expand(3, -1)).layout.has_data
+    with pytest.raises(UnsupportedModelError, match=r"Site 'y'.* 6 times"):
+        fit(model, x, x[:, None])
+
+
 def regression(x, y=None):
     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
     with pyro.plate("rows", len(x)), poutine.mask(mask=~x.reshape(-1).isnan()):
@@ -155,6 +166,25 @@ def test_nan_covariates_under_a_mask_pass_through_a_product_and_a_link():
         joint_of(counts, x, y).value_and_gradient(points),
         joint_of(counts, x[:4], y[:4]).value_and_gradient(points),
     )
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda eta: dist.Bernoulli(logits=eta),
+        lambda eta: dist.Poisson(eta.exp()),
+        lambda eta: dist.Categorical(logits=torch.stack([eta, -eta], -1)),
+    ],
+    ids=["Bernoulli", "Poisson", "Categorical"],
+)
+def test_a_row_with_nan_covariates_has_no_prediction(likelihood):
+    def model(x, y):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 3), poutine.mask(mask=~x.isnan()):
+            pyro.sample("y", likelihood(slope * x), obs=y)
+
+    result = fit(model, torch.tensor([1.0, torch.nan, 2.0]), torch.ones(3), num_steps=0)
+    assert ((result.predict(20)["y"] >= 0) == torch.tensor([True, False, True])).all()
 
 
 def test_a_nan_covariate_outside_the_mask_is_refused():

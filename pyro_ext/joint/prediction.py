@@ -1,10 +1,13 @@
 """Running a model on draws of its latents: new data, and the likelihood of the old."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..errors import UnsupportedModelError
 from .densities import Message, reinterpreted_dims, site_log_terms, site_mask
@@ -64,6 +67,18 @@ def log_likelihood(
         }
 
     return joint.map(score_one, dict(draws), chunked=True)
+
+
+class _PassingNans(TorchFunctionMode):
+    """A masked row with NaN covariates draws NaN, or the class -1, where torch would raise."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.bernoulli, torch.poisson, torch.multinomial):
+            return func(*args, **kwargs or {})
+        missing, drawn = args[0].isnan(), func(args[0].nan_to_num(0.5), *args[1:], **kwargs or {})
+        if func is torch.multinomial:
+            return drawn.masked_fill(missing.any(-1, keepdim=True), -1)
+        return drawn.masked_fill(missing, torch.nan)
 
 
 class _Replay(Visitor):
@@ -132,5 +147,6 @@ class _Predictor(_Replay):
     def _draw(self, site: Message, fn: dist.TorchDistribution) -> Tensor:
         if (data := self.layout.observed.get(site["name"])) is not None:
             check_predicted_shape(site, data.shape)
-        self.found[site["name"]] = draw(fn, self.row)
+        with _PassingNans() if isinstance(site_mask(site), Tensor) else nullcontext():
+            self.found[site["name"]] = draw(fn, self.row)
         return self.found[site["name"]].clone()

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..errors import ShapeError
 from ..tensors import broadcast_shapes
-from .densities import Message, batch_shape_of_elements, reinterpreted_dims
-from .supports import innermost
+from .densities import Message, batch_shape_of_elements, compact, reinterpreted_dims
+from .supports import innermost, wrapped
 
 AS_WRITTEN = "fn_as_written"
 
@@ -57,6 +57,7 @@ def check_observed_shape(site: Message) -> None:
     if terms.numel() <= data.numel():
         return
     is_stray = _has_undeclared_dim(site, terms[: len(terms) - reinterpreted_dims(fn)])
+    is_stray |= not _plates(site) and _is_enlarged_by_mask(fn)
     if terms.numel() > math.prod(batch_shape_of_elements(_as_written(site))):
         is_repeated = is_stray or bool(value.dim() and (data or not isinstance(inner, dist.Unit)))
     else:
@@ -95,6 +96,17 @@ def _has_undeclared_dim(site: Message, batch_shape: torch.Size) -> bool:
     plates = _plates(site)
     dims = range(-len(batch_shape), 0)
     return bool(plates) and any(batch_shape[dim] > 1 and dim not in plates for dim in dims)
+
+
+def _is_enlarged_by_mask(fn: Any) -> bool:
+    """``.mask`` expands its distribution, whose own shape then shows only in its strides."""
+    if not any(isinstance(getattr(part, "_mask", None), Tensor) for part in wrapped(fn)):
+        return False
+    inner = innermost(fn)
+    parts = (inner, getattr(inner, "base_dist", inner), getattr(inner, "_categorical", inner))
+    tensors = [x for part in parts for x in vars(part).values() if isinstance(x, Tensor)]
+    own = broadcast_shapes(*(compact(x).shape[: len(inner.batch_shape)] for x in tensors))
+    return own.numel() < math.prod(batch_shape_of_elements(fn))
 
 
 def _distribution_at(site: Message) -> str:
