@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
 from .. import ranks
 from ..analysis.assessment import Assessment
+from ..frame.rounding import HARMFUL_ROUNDING, POINTS, rounding_error
 from ..frame.search import UNCOUNTED, Frame
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.base import FramedGuide
 from ..guides.posterior import Posterior
 from ..guides.written import WrittenPosterior
+from ..joint.program import seeded
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..losses.explicit import PathGradientELBO
@@ -32,6 +35,8 @@ class Outcome:
     fault: str | None
     """Why the posterior is not to be trusted, if it is not."""
     execution: str
+    is_finished: bool = False
+    """Whether the stopping rule ended training, so that a checkpoint has nothing left to do."""
 
 
 def train(
@@ -148,7 +153,16 @@ def _outcome(
     if fault is None and not (training.best.is_good and training.parameters_settled):
         fault = ending
     bar.set_description("Not converged" if fault else "Converged")
-    return Outcome(training.losses, training.best, fault, training.step.describe())
+    is_finished = not ending.startswith(("it was interrupted", "num_steps="))
+    return Outcome(training.losses, training.best, fault, training.step.describe(), is_finished)
+
+
+@torch.no_grad()
+def _rounding_of(posterior: Posterior) -> float:
+    family = posterior.family
+    with seeded(0):
+        points = posterior.points(family.draw(family.noise(POINTS)))[0]
+    return rounding_error(posterior.joint, points)
 
 
 def _known_fault(posterior: Posterior) -> str | None:
@@ -159,6 +173,11 @@ def _known_fault(posterior: Posterior) -> str | None:
             return f"some rows have several modes in site '{name}', and the guide misses some"
         if state.error > LARGEST_QUADRATURE_ERROR:
             return f"integrating out site '{name}' may move the others by {state.error:.2g} sd"
+    if (error := _rounding_of(posterior)) > HARMFUL_ROUNDING:
+        return (
+            f"float32 moves the log density by {error:.2g}, so give the model and the guide "
+            "float64 tensors"
+        )
     if posterior.missed_modes == UNCOUNTED:
         return "the search was still finding new modes when it ended, so the mass may lie elsewhere"
     if posterior.missed_modes:

@@ -16,23 +16,26 @@ from ..errors import UnsupportedModelError, first_line
 from ..families.base import Base
 from ..families.family import Family
 from ..flows import Layer
+from ..frame.rounding import search_in_enough_precision
+from ..frame.rows import settle_rows
 from ..frame.search import Frame, find_frame
 from ..frame.stand_in import SimulatedDensity
-from ..joint.batches import Batch, Batches, Table
+from ..joint.batches import Batch, Batches
 from ..joint.layout import InitFn, Layout
 from ..joint.log_joint import LogJoint
+from ..joint.new_rows import has_new_rows
 from ..joint.planning import can_integrate, fed_joint, large_joint, saved_joint
 from ..joint.program import Model, Program, seeded, signature_of
 from ..joint.row_checks import not_independent
 from ..joint.row_joint import RowJoint
-from ..joint.survey import Survey
-from .discrete import draw_discrete
-from .emission import emit_sites, open_rows, with_rows
+from . import store
+from .discrete import draw_discrete, for_these_rows
+from .emission import dtype_for_pyro, emit_sites, open_rows, with_rows
 from .neutra import NoiseDistribution, NoiseToUnconstrained, unpack
 from .partial import joint_of_part, unblocked
 from .posterior import FlatPosterior, FramedPosterior, Posterior
-from .quantiles import marginal_quantiles
-from .state import frame_from_state, show_parameters, state_under
+from .quantiles import site_quantiles
+from .state import as_precise_as, frame_from_state, state_under
 from .watch import DataWatch
 
 FRAME_SIMULATIONS = 5000
@@ -149,7 +152,9 @@ class FramedGuide(AutoContinuous):
         if layout.unscored:
             stand_in = SimulatedDensity(joint, layout.lacks_likelihood, FRAME_SIMULATIONS)
             joint = joint.replace(stand_in=stand_in)
-        frame = find_frame(joint, self.init_scale, learn_parameters)
+        joint, frame = search_in_enough_precision(
+            lambda joint: find_frame(joint, self.init_scale, learn_parameters), joint
+        )
         self.adopt(joint, frame)
         # The noise of batches would only undo what the frame has learned from all rows.
         self.posterior.learns_model = not (learn_parameters and joint.is_swept)
@@ -157,29 +162,67 @@ class FramedGuide(AutoContinuous):
 
     def prepare(self, *args: Any, **kwargs: Any) -> FramedPosterior:
         """Set up if need be, and show the parameters to Pyro's handlers."""
+        if "fitted" in self._modules:
+            store.take_what_was_written(self, self.posterior)
         if "fitted" not in self._modules or self.watch.sees_new_data(self.posterior, args, kwargs):
             self._setup_prototype(*args, **kwargs)
-        show_parameters(self._pyro_name, self.posterior.weights())
+        store.show(self, self.posterior)
         return self.posterior
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         program = Program(self.model, args, kwargs)
-        whole = unblocked(self.model if self.master is None else self.master().model)
+        is_new = "fitted" not in self._modules
         with torch.inference_mode(False):
-            if whole is self.model:
-                joint = self.joint_for(program, state=self.loaded)
-            else:
-                joint = joint_of_part(program, whole, self.init_loc_fn)
             if self.loaded:
-                self.restore(joint, self.loaded)
-            else:
-                self.set_up(joint)
+                self._take_up(self._joint_in_pyro(program, self.loaded), self.loaded)
+                store.keep(self, self.posterior, is_restored=True)
+            elif not (is_new and self._restore_from_store(program)):
+                self.set_up(self._joint_in_pyro(program, {}))
                 self.posterior.settle()
                 self.posterior.look_for_jumps()
+                store.warn_of_bare_weights(self, self.posterior)
+
+    def _joint_in_pyro(self, program: Program, state: Mapping[str, Tensor]) -> LogJoint:
+        whole = unblocked(self.model if self.master is None else self.master().model)
+        if whole is self.model:
+            return self.joint_for(program, state=state)
+        return joint_of_part(program, whole, self.init_loc_fn)
+
+    def _take_up(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
+        self.restore(joint, state)
+        posterior = self.posterior
+        if isinstance(posterior, FramedPosterior) and isinstance(posterior.joint, RowJoint):
+            settle_rows(posterior.joint, posterior.whitening)
+            posterior.settle()
+
+    def _restore_from_store(self, program: Program) -> bool:
+        """Returns whether the parameter store held a checkpoint of this guide."""
+        misfit = None
+        for stored in store.unclaimed(self, program):
+            state = stored.state()
+            joint = self._joint_in_pyro(program, state)
+            if not set(stored.sites) <= set(joint.latent_names):
+                continue
+            try:
+                self._take_up(joint, state)
+            except ValueError as failure:
+                misfit = misfit if stored.owner else failure
+                continue
+            self.watch.is_checked = stored.label == store.label_of(program)
+            store.take_over(self, stored)
+            return True
+        if misfit is not None:
+            raise ValueError(
+                "The parameter store holds a checkpoint that does not suit this guide. Build it "
+                "with the same options and first call it with the training data, or start afresh "
+                f"with pyro.clear_param_store(). {misfit}"
+            ) from misfit
+        return False
 
     def restore(self, joint: LogJoint, state: Mapping[str, Tensor]) -> None:
         """Set up on ``joint`` from the ``state_dict`` of a posterior, with no search."""
         previous = self._modules.get("fitted")
+        joint = as_precise_as(joint, state)
         try:
             with seeded(0):
                 self.rebuild(joint, state)
@@ -206,12 +249,13 @@ class FramedGuide(AutoContinuous):
         )
         posterior.missed_modes.fill_(frame.missed_modes)
         posterior.has_jumps.fill_(frame.has_wall)
+        posterior.has_own_layers = not self.is_rebuildable()
         self.install(posterior)
 
     def install(self, posterior: Posterior) -> None:
         joint, layout = posterior.joint, posterior.joint.layout
         self._modules["fitted"], self.loaded = posterior, {}
-        self.watch = DataWatch(joint.program)
+        self.watch, self.emitted_dtype = DataWatch(joint.program), dtype_for_pyro(joint)
         self._prototype_frames = {
             plate.name: plate._replace(size=layout.batch_sizes.get(plate.name, plate.size))
             for name in layout.latents.keys() & layout.placings.keys()
@@ -233,29 +277,28 @@ class FramedGuide(AutoContinuous):
         if isinstance(joint, RowJoint) and joint.row_layout.axes:
             data = program if poutine.get_mask() is not False else self.rows_for(program)
             if data is None:  # With no data of their own, the rows' latents follow their prior.
-                return emit_sites(values, joint.layout, particles, plates)
+                values = for_these_rows(posterior, values, args, kwargs)
+                return emit_sites(values, joint.layout, particles, plates, self.emitted_dtype)
             row_plate: str | None = joint.row_layout.plate
             batch, plates[joint.row_layout.plate] = open_rows(joint, data)
             local, log_prob = self.sample_locals(batch, rows)
             values, log_prob, layout = with_rows(joint, batch, rows, local, log_prob, log_det)
         else:
             discrete, log_prob, layout = draw_discrete(joint, rows, args, kwargs)  # type: ignore[assignment]
-            values, row_plate = values | discrete, None
+            values, row_plate = for_these_rows(posterior, values | discrete, args, kwargs), None
         if poutine.get_mask() is not False:
             # In a site of its own, out of reach of the masks and scales of the model's plates.
             log_density = (log_prob - log_det).reshape(particles) - points_log_det
             self.sample_auxiliary(
                 "jacobian", dist.Delta(torch.zeros_like(log_density), log_density)
             )
-        return emit_sites(values, layout, particles, plates, row_plate)
+        return emit_sites(values, layout, particles, plates, self.emitted_dtype, row_plate)
 
     def rows_for(self, program: Program) -> Program | None:
-        """The data that a prediction's local latents follow: the fit's, if it has as many rows."""
+        """The data that a prediction's local latents follow: the fit's, if it has those rows."""
         joint = self.posterior.joint
         assert isinstance(joint, RowJoint)
-        plate = joint.row_layout.plate
-        is_as_long = Survey(program, until=plate).size(plate) == joint.rows.count
-        return joint.program if is_as_long and isinstance(joint.rows, Table) else None
+        return None if has_new_rows(joint, program) else joint.program
 
     def sample_locals(self, batch: Batch, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's local latents given each global point, and their log densities."""
@@ -295,7 +338,7 @@ class FramedGuide(AutoContinuous):
         count = max(1000, min(QUANTILE_DRAWS, QUANTILE_ELEMENTS // size))
         with seeded(0):
             draws = self.draws_given(count, latents, args, kwargs)
-        return {name: marginal_quantiles(draws[name], quantiles) for name in latents}
+        return site_quantiles(posterior.joint, draws, quantiles)
 
     def draws_given(
         self, n: int, names: list[str] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -305,7 +348,9 @@ class FramedGuide(AutoContinuous):
 
     def ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FramedPosterior:
         """The posterior, set up on these arguments if there is none yet."""
-        if "fitted" not in self._modules and _accepts(self.model, args, kwargs):
+        if "fitted" in self._modules:
+            store.take_what_was_written(self, self.posterior)
+        elif _accepts(self.model, args, kwargs):
             self._setup_prototype(*args, **kwargs)
         return self.posterior
 

@@ -30,6 +30,8 @@ class _BatchedSamplers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in IN_PLACE_SAMPLERS:
             args = (torch.zeros_like(args[0]) + self.zero.to(args[0].dtype), *args[1:])
+        elif func is torch.binomial:  # Its batching rule needs the same of both arguments.
+            args = tuple(x + self.zero.to(x.dtype) for x in args)
         return func(*args, **(kwargs or {}))
 
 
@@ -70,7 +72,7 @@ def simulate(joint: LogJoint, count: int, with_data: bool) -> tuple[Tensor, Tens
 class _Locator(Visitor):
     def __init__(self, joint: LogJoint, given: Mapping[str, Tensor]) -> None:
         super().__init__(joint.layout.parameters, joint.layout.minibatched)
-        self.joint, self.given = joint, given
+        self.joint, self.given, self.numerics = joint, given, joint.layout.numerics
         self.last: str | None = next(reversed(joint.layout.latents))
         self.pieces: dict[str, Tensor] = {}
         self.log_dets: list[Tensor] = []

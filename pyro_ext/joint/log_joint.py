@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .. import ranks
+from ..checks import require_count
 from ..errors import UnsupportedModelError, first_line
 from .discrete import plan_summation
 from .elimination import draw_index
@@ -87,6 +88,10 @@ class LogJoint:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def in_double(self) -> Self:
+        """The same density, with float64 latents and arithmetic."""
+        return self.replace(layout=self.layout.in_double())
+
     def with_replays(self) -> Self:
         """A copy that keeps its traces. Only the model's parameters may change meanwhile."""
         joint = self.replace()
@@ -115,6 +120,11 @@ class LogJoint:
     def judged_sites(self) -> list[str]:
         """Those whose moments say how good a posterior is."""
         return self.layout.order
+
+    @property
+    def is_informed(self) -> bool:
+        """Whether any datum or factor counts, so that the posterior is not just the prior."""
+        return self.layout.has_data
 
     @property
     def is_swept(self) -> bool:
@@ -363,6 +373,8 @@ def collect(chunks: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor
     joined: dict[str, Tensor] = {}
     start = 0
     for chunk in chunks:
+        if not joined:
+            require_count("n", count, 0, sum(x.shape[1:].numel() for x in chunk.values()))
         for name, values in chunk.items():
             if name not in joined:
                 joined[name] = values.new_empty((count, *values.shape[1:]))

@@ -1,10 +1,13 @@
 """Running a model on draws of its latents: new data, and the likelihood of the old."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..errors import UnsupportedModelError
 from .densities import Message, reinterpreted_dims, site_log_terms, site_mask
@@ -12,6 +15,7 @@ from .evaluation import Evaluation
 from .forward import draw
 from .log_joint import LogJoint
 from .program import Program, Visitor
+from .shapes import check_predicted_shape
 from .supports import innermost
 
 
@@ -34,13 +38,15 @@ def predict(
 
 
 @torch.no_grad()
-def log_likelihood(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For each draw, the log density of each observed element. A masked one has zero.
+def log_likelihood(
+    joint: LogJoint, draws: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """For each draw, the log density of each observed element; and of masked sites, which count.
 
     A row's own discrete latents are summed out, since they were drawn to suit that very row.
     """
 
-    def score_one(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def score_one(values: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         run = _Scorer(joint, values)
         joint.program.run(run)
         elimination = (
@@ -55,15 +61,30 @@ def log_likelihood(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Te
                 for name, rows in summed.items()
                 if rows.numel() == run.shapes[name].numel()
             }
-        return run.found
+        return run.found, {
+            name: mask.reshape(*run.found[name].shape, -1).any(-1)
+            for name, mask in run.masks.items()
+        }
 
     return joint.map(score_one, dict(draws), chunked=True)
+
+
+class _PassingNans(TorchFunctionMode):
+    """A masked row with NaN covariates draws NaN, or the class -1, where torch would raise."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.bernoulli, torch.poisson, torch.multinomial):
+            return func(*args, **kwargs or {})
+        missing, drawn = args[0].isnan(), func(args[0].nan_to_num(0.5), *args[1:], **kwargs or {})
+        if func is torch.multinomial:
+            return drawn.masked_fill(missing.any(-1, keepdim=True), -1)
+        return drawn.masked_fill(missing, torch.nan)
 
 
 class _Replay(Visitor):
     def __init__(self, joint: LogJoint, values: Mapping[str, Tensor]) -> None:
         super().__init__(joint.layout.parameters, joint.layout.minibatched)
-        self.layout, self.values = joint.layout, values
+        self.layout, self.values, self.numerics = joint.layout, values, joint.layout.numerics
         self.found: dict[str, Tensor] = {}
 
     def latent(self, site: Message) -> Tensor:
@@ -81,6 +102,7 @@ class _Scorer(_Replay):
     def __init__(self, joint: LogJoint, values: Mapping[str, Tensor]) -> None:
         super().__init__(joint, values)
         self.shapes: dict[str, torch.Size] = {}
+        self.masks: dict[str, Tensor] = {}
 
     def observed(self, site: Message) -> None:
         name = site["name"]
@@ -89,12 +111,20 @@ class _Scorer(_Replay):
             if terms is not None:
                 self.found[name] = terms
                 self.shapes[name] = terms.shape[: terms.dim() - reinterpreted_dims(site["fn"])]
+                if isinstance(mask := site_mask(site), Tensor):
+                    self.masks[name] = mask.expand(terms.shape)
 
 
 class _Predictor(_Replay):
     def __init__(self, joint: LogJoint, values: Mapping[str, Tensor], row: Tensor) -> None:
         super().__init__(joint, values)
         self.row = row
+
+    def check_shape(self, site: Message) -> None:
+        """The fit's own data may have been kept as a keyword, and are only replaced."""
+        fitted = self.layout.observed.get(site["name"])
+        if fitted is None or fitted.shape != site["value"].shape:
+            super().check_shape(site)
 
     def latent(self, site: Message) -> Tensor:
         return super().latent(site) if site["name"] in self.values else self._draw(site, site["fn"])
@@ -115,5 +145,8 @@ class _Predictor(_Replay):
         self.found[site["name"]] = site["value"].clone()
 
     def _draw(self, site: Message, fn: dist.TorchDistribution) -> Tensor:
-        self.found[site["name"]] = draw(fn, self.row)
+        if (data := self.layout.observed.get(site["name"])) is not None:
+            check_predicted_shape(site, data.shape)
+        with _PassingNans() if isinstance(site_mask(site), Tensor) else nullcontext():
+            self.found[site["name"]] = draw(fn, self.row)
         return self.found[site["name"]].clone()
