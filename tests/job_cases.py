@@ -67,8 +67,11 @@ def networks():
     torch.manual_seed(RANK)
     decoder, flow = nn.Linear(1, 120), flows.RealNVP(2, num_layers=2, hidden_dim=8)
 
+    norm = nn.BatchNorm1d(120, affine=False)
+
     def autoencoder(x):
         pyro.module("decoder", decoder)
+        norm(x)
         with pyro.plate("rows", len(x)):
             z = pyro.sample("z", dist.Normal(torch.zeros(1), 1.0).to_event(1))
             pyro.sample("x", dist.Normal(decoder(z), 1.0).to_event(1), obs=x)
@@ -81,7 +84,7 @@ def networks():
     guide = pyro_ext.AutoAmortized(autoencoder, "gaussian", hidden_dim=8)
     losses = fit(autoencoder, x, guide=guide, num_steps=60, seed=None).losses
     fit(density, x[:, :2], num_steps=60, seed=None)
-    return losses, [module.state_dict() for module in (decoder, guide, flow)]
+    return losses, [module.state_dict() for module in (decoder, guide, flow, norm)]
 
 
 def other_data():

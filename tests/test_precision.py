@@ -64,6 +64,16 @@ def test_a_model_of_mixed_types_fits_and_predicts(dtype):
         assert Predictive(regression, guide=result.guide, num_samples=3)(x)["y"].shape == (3, 30)
 
 
+def test_a_float32_prior_from_outside_the_model_meets_float64_data():
+    prior = dist.MultivariateNormal(torch.zeros(2), torch.eye(2))
+
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.sample("mu", prior), 1.0).to_event(1), obs=y)
+
+    draws = fit(model, torch.ones(2, dtype=torch.float64)).sample(10_000)
+    assert_matches(draws["mu"][:, 0], 0.5, math.sqrt(0.5))
+
+
 def binomial(k):
     pyro.sample("k", dist.Binomial(5_000_000, pyro.sample("p", dist.Beta(1.0, 1.0))), obs=k)
 

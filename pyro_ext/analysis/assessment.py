@@ -237,6 +237,9 @@ def _standardised(values: Tensor, typical: int | None) -> Tensor:
 def columns(posterior: Posterior, x: Tensor, rows: int) -> Tensor:
     """Each site's elements side by side; of a very large site, an even selection."""
     most, names = MOST_MOMENT_ELEMENTS // rows, posterior.joint.judged_sites
+    size = max(1, MOST_MOMENT_ELEMENTS // max(1, posterior.joint.layout.recorded))
+    if len(x) > size:
+        return torch.cat([columns(posterior, chunk, rows) for chunk in x.split(size)])
     sites = posterior.sites(x, names) if names else {"": x}
     tables = [
         value.reshape(len(value), -1) for value in sites.values() if value.is_floating_point()

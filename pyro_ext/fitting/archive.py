@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import ranks
 from ..guides import flows, implicit
 from ..guides.amortized import AutoAmortized
 from ..guides.amortized_posterior import AmortizedPosterior
@@ -114,6 +115,8 @@ def keeper(
             outcome = replace(so_far(), losses=earlier + so_far().losses)
             write(path, guide, posterior, loss, outcome, seeds, inventory)
 
+        if is_last and ranks.size() > 1:  # Each has running statistics of its own batches.
+            ranks.copy_from_first(list(inventory.buffers().values()))
         if is_last or checkpoint.is_due():
             inventory.note_learned(before)
         checkpoint.offer(save, is_last)

@@ -52,7 +52,8 @@ class Prior:
 
     @contextmanager
     def _as_in_the_model(self) -> Iterator[None]:
-        with pyro.validation_enabled(False), self.joint.program.on_its_device():
+        device, numerics = self.joint.program.on_its_device(), self.layout.numerics.applied()
+        with pyro.validation_enabled(False), device, numerics:
             yield
 
     def draw(self, count: int) -> Tensor:

@@ -121,6 +121,8 @@ class Layout:
     """The size of the tensors that one gradient keeps."""
     operators: int = 0
     """And their number."""
+    recorded: int = 0
+    """The size of the deterministic sites."""
     numerics: Numerics = field(default_factory=Numerics)
     has_data: bool = False
     """Whether any datum or factor is not masked out."""
@@ -341,6 +343,7 @@ class _Inspector(Visitor):
 
     def deterministic(self, site: Message) -> None:
         self.layout.order.append(site["name"])
+        self.layout.recorded += site["value"].numel()
         self._place(site)
 
     def _discrete(self, site: Message) -> Tensor:

@@ -139,7 +139,8 @@ class LogJoint:
     @property
     def chunk_size(self) -> int:
         """How many points to evaluate at once."""
-        return max(2, self.budget // (self.layout.elements + self.layout.dim))
+        elements = max(self.layout.elements, self.layout.recorded)
+        return max(2, self.budget // (elements + self.layout.dim))
 
     def __call__(self, points: Tensor, nudges: Tensor | None = None) -> Tensor:
         def log_joint(point: Tensor, nudge: Tensor | None = None) -> Tensor:
