@@ -93,7 +93,7 @@ def train(
         posterior.missed_modes.fill_(
             frame.missed_modes or int(is_astray or not posterior.covers_the_modes(frame))
         )
-    return _outcome(training, _known_fault(posterior), ending, bar)
+    return _outcome(training, _known_fault(posterior, frame), ending, bar)
 
 
 def _train_encoder(
@@ -158,14 +158,16 @@ def _outcome(
 
 
 @torch.no_grad()
-def _rounding_of(posterior: Posterior) -> float:
+def _rounding_of(posterior: Posterior, frame: Frame | None) -> float:
+    if frame is not None and frame.rounding is not None:
+        return frame.rounding
     family = posterior.family
     with seeded(0):
         points = posterior.points(family.draw(family.noise(POINTS)))[0]
     return rounding_error(posterior.joint, points)
 
 
-def _known_fault(posterior: Posterior) -> str | None:
+def _known_fault(posterior: Posterior, frame: Frame | None) -> str | None:
     joint = posterior.joint
     if isinstance(joint, RowJoint) and joint.row_layout.local:
         state, name = joint.state, next(iter(joint.row_layout.local))
@@ -173,7 +175,7 @@ def _known_fault(posterior: Posterior) -> str | None:
             return f"some rows have several modes in site '{name}', and the guide misses some"
         if state.error > LARGEST_QUADRATURE_ERROR:
             return f"integrating out site '{name}' may move the others by {state.error:.2g} sd"
-    if (error := _rounding_of(posterior)) > HARMFUL_ROUNDING:
+    if (error := _rounding_of(posterior, frame)) > HARMFUL_ROUNDING:
         return (
             f"float32 moves the log density by {error:.2g}, so give the model and the guide "
             "float64 tensors"

@@ -1,6 +1,7 @@
 """Finding out whether float32 is fine enough for a posterior, and leaving it if it is not."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from .search import Frame
 POINTS = 12
 # In nats. Noise of this size adds 0.0005 to a KL, and a bias moves the log evidence as far.
 HARMLESS_ROUNDING = 0.03
-# Far enough above that for two measurements of one error not to straddle both.
+# Past this, a fit that cannot leave float32 has failed.
 HARMFUL_ROUNDING = 0.1
 
 
@@ -33,7 +34,7 @@ def search_in_enough_precision(
         points = frame.whitening(frame.base.sample(POINTS))
     error = rounding_error(joint.replace(placement=frame.centring), points)
     if error <= HARMLESS_ROUNDING or (double := _in_double(joint, points[:1])) is None:
-        return joint, frame
+        return joint, replace(frame, rounding=error)
     return double, search(double)
 
 

@@ -60,6 +60,8 @@ class Frame:
     parameters_settled: bool = True
     has_wall: bool = False
     elbo: float = -math.inf
+    rounding: float | None = None
+    """How far float32 moves the log density here, if that was measured."""
 
 
 class Candidate(NamedTuple):
