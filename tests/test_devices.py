@@ -153,13 +153,15 @@ def subsampled(y):
         (two_modes, [()], {}),
         (slopes, [20], {}),
         (image, [(4, 4)], {"images": "field", "num_layers": 2}),
-        (subsampled, [2100], {}),
+        (subsampled, [120], {}),
     ],
 )
-def test_each_kind_of_model(device, model, shapes, options):
+def test_each_kind_of_model(device, model, shapes, options, monkeypatch):
+    monkeypatch.setattr(planning, "MANY_LOCALS", 100)
     data = [(3 + torch.rand(shape)).to(device) for shape in shapes]
     result = fitted(device, model, *data, guide=pyro_ext.AutoFlow(model, **options))
     assert {draws.device for draws in result.sample(3).values()} == {device}
+    assert result.guide.posterior.joint.is_swept == (model is subsampled)
 
 
 def grouped(group, y):

@@ -112,9 +112,13 @@ def test_a_model_or_guide_that_cannot_leave_float32_says_so():
         assert mu.dtype == torch.float32
         pyro.sample("y", dist.Normal(mu, 1.0), obs=y)
 
-    y = 1e6 + fixed_normal(0, 2500)
+    def strict_counts(k):
+        assert torch.get_default_dtype() == torch.float32
+        binomial(k)
+
+    y, k = 1e6 + fixed_normal(0, 2500), torch.tensor(3849.0)
     assert "float64" in fit(strict, y, num_steps=0).stop_reason
-    k = torch.tensor(3849.0)
+    assert "float64" in fit(strict_counts, k, num_steps=0).stop_reason
     assert "float64" in fit(binomial, k, guide=AutoNormal(binomial), num_steps=0).stop_reason
 
 

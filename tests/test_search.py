@@ -9,6 +9,7 @@ import torch
 from helpers import assert_moments, fit, fixed_normal, joint_of
 from pyro.infer.autoguide import AutoNormal
 
+import pyro_ext
 from pyro_ext import UnsupportedModelError
 from pyro_ext.frame import exploration
 from pyro_ext.frame.search import find_frame
@@ -98,6 +99,8 @@ def test_a_search_that_runs_out_is_not_converged(monkeypatch):
     result = fit(wave(5000.0)[0], num_steps=0)
     assert not result.converged
     assert "still finding new modes" in result.stop_reason
+    with pytest.warns(UserWarning, match="more modes than this guide covers"):
+        pyro_ext.AutoFlow(wave(5000.0)[0])()
 
 
 @pytest.mark.parametrize("top", [300.0, 1000.0])

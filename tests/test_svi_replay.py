@@ -249,3 +249,20 @@ def test_evaluating_another_loss_leaves_the_draws_alone():
         before = result.sample(3, seed=0)
         other().loss(model, guide, x)
         assert_close(result.sample(3, seed=0), before)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("traces", [False, True])
+def test_a_numpy_write_to_one_row_of_many_reaches_their_sum(traces):
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y), subsample_size=50) as rows:
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
+
+    y, guide, loss = torch.zeros(70_000), pyro_ext.AutoFlow(model), pyro_ext.PathGradientELBO()
+    loss.traces = traces
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.0}), loss)
+    before = [svi.step(y) for _ in range(95)][-1]
+    y.numpy()[12_347] = 100.0
+    after = [svi.step(y) for _ in range(10)][-1]
+    assert after - before == pytest.approx(100.0**2 / 2, rel=0.01)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import UnsupportedModelError
 from ..joint.log_joint import LogJoint
+from ..joint.numerics import Numerics
 from ..joint.program import seeded
 from ..joint.survey import MISFITS
 from .search import Frame
@@ -42,7 +43,7 @@ def search_in_enough_precision(
 def rounding_error(joint: LogJoint, points: Tensor) -> float:
     """How far float32 moves the log density at typical ``points``.
 
-    A model that cannot run in float64 is compared with itself at the neighbouring numbers.
+    A model that cannot run in float64 is run at the neighbouring numbers, and scored in float64.
     """
     if not _is_measurable(joint, points):
         return 0.0
@@ -53,7 +54,8 @@ def rounding_error(joint: LogJoint, points: Tensor) -> float:
         offsets = (neighbours - points).double() * shares.abs()
         exact = joint.in_double().fingerprint(points.double() + offsets)
     except MISFITS:
-        exact = joint.fingerprint(neighbours).double()
+        layout = replace(joint.layout, numerics=Numerics(scores_in_double=True))
+        exact = joint.replace(layout=layout).fingerprint(neighbours).double()
     errors = (rounded - exact).abs().nan_to_num(torch.inf)[exact.isfinite()]
     return float(errors.median()) if len(errors) else 0.0
 

@@ -1,6 +1,7 @@
 """What makes a family in a frame a Pyro autoguide."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -39,6 +40,7 @@ from .state import as_precise_as, frame_from_state, state_under
 from .watch import DataWatch
 
 FRAME_SIMULATIONS = 5000
+MISSED_MODES = "The posterior has more modes than this guide covers, so the mass may lie elsewhere."
 QUANTILE_DRAWS = 20_000
 QUANTILE_ELEMENTS = 2**25
 
@@ -181,6 +183,8 @@ class FramedGuide(AutoContinuous):
                 self.posterior.settle()
                 self.posterior.look_for_jumps()
                 store.warn_of_bare_weights(self, self.posterior)
+                if self.posterior.missed_modes:  # Outside fit, no verdict would say so.
+                    warnings.warn(MISSED_MODES, stacklevel=2)
 
     def _joint_in_pyro(self, program: Program, state: Mapping[str, Tensor]) -> LogJoint:
         whole = unblocked(self.model if self.master is None else self.master().model)

@@ -1,6 +1,7 @@
 """One run of a model at one point, with no batch dimension."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from typing import Any, Protocol, Self
 
 import torch
@@ -17,6 +18,7 @@ from .densities import (
 )
 from .elimination import Elimination, Enumerator
 from .layout import Layout
+from .numerics import IN_DOUBLE
 from .program import Finished, Program, Visitor
 from .supports import bijection_onto, finite_support
 
@@ -102,7 +104,8 @@ class Evaluation(Visitor):
         return value.clone()
 
     def observed(self, site: Message) -> None:
-        self._score(site, site["value"], site["name"] in self.layout.bounded_by_latents)
+        with IN_DOUBLE.applied() if self.numerics.scores_in_double else nullcontext():
+            self._score(site, site["value"], site["name"] in self.layout.bounded_by_latents)
 
     def deterministic(self, site: Message) -> None:
         if self.last is not None and site["name"] in self.layout.order:

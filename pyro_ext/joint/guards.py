@@ -78,6 +78,12 @@ def _is_equal(a: Any, b: Any) -> bool:
     return (kind in PLAIN or kind is MethodType or issubclass(kind, np.number)) and bool(a == b)
 
 
+def checksum(tensor: Tensor) -> int:
+    """The sum of its bits, which overflows in place of taking a wider copy."""
+    bits = tensor.detach().view(INTEGERS.get(tensor.element_size(), torch.int64))
+    return int(bits.sum(dtype=bits.dtype))
+
+
 def _bits(tensors: list[Tensor]) -> Tensor:
     """As integers, so that NaN equals NaN."""
     joined = torch.cat([tensor.reshape(-1) for tensor in tensors])

@@ -30,6 +30,8 @@ class Numerics:
     """Whether it holds float32 tensors, which are then cast wherever they are used."""
     fills_nans: bool = False
     """Whether masked rows may hold NaN, which times a gradient of zero would be NaN again."""
+    scores_in_double: bool = False
+    """Whether the data's densities alone are float64, which asks nothing of the model."""
 
     @contextmanager
     def applied(self, casting: Casting | None = None) -> Iterator[None]:

@@ -13,6 +13,7 @@ from ..families.base import standard_log_prob
 from ..families.family import value_and_score
 from .batches import Batch, Rows, Table
 from .evaluation import FlatEvaluation, total
+from .guards import checksum
 from .log_joint import LogJoint, collect
 from .program import forked
 from .quadrature import RowDensity, RowGaussian, adapt, integrate, nodes_of, resample
@@ -24,6 +25,7 @@ Sampler = Callable[[Batch, Tensor], Tensor]
 FEWEST_SWEPT_ROWS = 256
 MOST_DRAWN_ELEMENTS = 2**22
 TRACED_ITERATIONS = 2
+STEPS_BETWEEN_CHECKSUMS, ROWS_READ_PER_STEP = 100, 10_000
 
 
 @dataclasses.dataclass
@@ -44,6 +46,9 @@ class RowState:
     """A point near each mode, with the exact log joint and its gradient there."""
     witness: list[float] | None = None
     is_stale: bool = False
+    steps: int = 0
+    checksums: list[int] = dataclasses.field(default_factory=list)
+    """Of the arguments, when the anchors were made."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,10 +180,23 @@ class RowJoint(LogJoint):
     def anchor(self, points: Tensor) -> None:
         """In place after the first time, so that a traced step sees the change."""
         found = [points, *self.value_and_gradient(points)]
+        self.state.checksums = self._checksums()
         if not self.state.anchors:
             self.state.anchors = [tensor.clone() for tensor in found]
         elif found[2].isfinite().all():
             torch._foreach_copy_(self.state.anchors, found)
+
+    def look_for_writes(self) -> None:
+        """No version counter sees one through NumPy or ``.data``, so now and then read all rows."""
+        period = max(STEPS_BETWEEN_CHECKSUMS, self.rows.count // ROWS_READ_PER_STEP)
+        state = self.state
+        state.steps += 1
+        if state.anchors and state.steps % period == 0 and self._checksums() != state.checksums:
+            state.witness = None
+
+    def _checksums(self) -> list[int]:
+        leaves = self.program.leaves()[0] if self.rows.cut.is_indexed else []
+        return [checksum(x) for x in leaves if torch.is_tensor(x) and x.layout is torch.strided]
 
     def sweep(self, width: int) -> Iterator[Batch]:
         """Batches of a size that suits ``width`` evaluations of each row."""

@@ -258,6 +258,8 @@ class Loss(ELBO, nn.Module):
     def _begin_step(
         self, program: Program, posterior: Posterior, is_guarded: bool = False
     ) -> tuple[Target, int]:
+        if isinstance(posterior.joint, RowJoint):
+            posterior.joint.look_for_writes()
         target = self.target_of(program, posterior, is_guarded)
         if torch.is_grad_enabled() and self.steps % STEPS_BETWEEN_REVIEWS == 0:
             target.review(self.objective)
