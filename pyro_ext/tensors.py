@@ -19,6 +19,14 @@ def pull_back(total: Tensor, source: Tensor) -> Tensor:
     return torch.autograd.grad(total.sum(), source, retain_graph=True, materialize_grads=True)[0]
 
 
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """On whatever devices, and with NaN equal to itself."""
+    if a.shape != b.shape:
+        return False
+    a, b = (x if x.layout == torch.strided else x.to_dense() for x in (a, b.to(a.device)))
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
 def is_plain() -> bool:
     """Whether tensors are what they seem, and not slices under ``vmap``."""
     return not torch._C._are_functorch_transforms_active()

@@ -13,12 +13,12 @@ from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.encoder import DefaultEncoder
 from ..guides.posterior import Posterior
 from ..guides.written import WrittenPosterior
-from ..joint.arguments import are_equal
 from ..joint.batches import Feed, Rows
 from ..joint.layout import Layout
 from ..joint.program import Program
 from ..joint.reads import Array, Run, arrays_held, modules_used, rehearse
 from ..joint.row_joint import RowJoint
+from ..tensors import are_equal
 from .digest import Digest, digest_of
 
 FEWEST_HELD_ROWS = 3

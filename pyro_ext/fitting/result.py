@@ -27,7 +27,6 @@ from ..errors import NoDensityError, UnsupportedModelError
 from ..guides.amortized_posterior import AmortizedPosterior
 from ..guides.posterior import FramedPosterior, Posterior
 from ..guides.quantiles import angles_in, unwrapped
-from ..joint.arguments import are_equal
 from ..joint.batches import Feed
 from ..joint.layout import inspect
 from ..joint.log_joint import collect
@@ -39,6 +38,7 @@ from ..joint.reads import evaluating
 from ..joint.row_joint import RowJoint
 from ..losses.base import Loss
 from ..objectives.base import assign
+from ..tensors import are_equal
 from .archive import keeper, name_of, write
 from .checkpoint import Checkpoint
 from .inventory import Inventory, is_normalising
@@ -182,7 +182,7 @@ class FitResult:
         fresh = _names("fresh", fresh, latents) if fresh else []
         keep = _names("keep", keep, [x for x in latents if x not in fresh]) if keep else []
         is_streamed = isinstance(joint, RowJoint) and isinstance(joint.rows, Feed)
-        whole = joint.plain(joint.example) if is_streamed and args else joint.whole()  # type: ignore[attr-defined]
+        whole = joint.on_example() if is_streamed and args else joint.whole()
 
         def chunk(x: Tensor) -> dict[str, Tensor]:
             found = predict(whole, program, self._posterior.sites(x, kept) if kept else {}, x)

@@ -35,7 +35,7 @@ def dtype_for_pyro(joint: LogJoint) -> torch.dtype | None:
         def observed(self, site: Message) -> None:
             site["fn"].log_prob(site["value"])
 
-    program = joint.example.program if isinstance(joint, RowJoint) else joint.program
+    program = joint.on_example().program
     with forked():
         values = joint.run(joint.layout.flatten(lambda x: x.initial), assigned={}).values
         try:

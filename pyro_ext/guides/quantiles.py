@@ -11,7 +11,6 @@ from ..joint.densities import compact
 from ..joint.evaluation import FlatEvaluation
 from ..joint.log_joint import LogJoint
 from ..joint.program import forked
-from ..joint.row_joint import RowJoint
 from ..joint.supports import elementary_support
 
 TURN = 2 * math.pi
@@ -25,7 +24,7 @@ def angles_in(joint: LogJoint, draws: Mapping[str, Tensor]) -> dict[str, Tensor]
     A latent is one if its support is a full turn. A deterministic site has no support, and is one
     if its draws wrap around.
     """
-    joint = joint.plain(joint.example) if isinstance(joint, RowJoint) else joint
+    joint = joint.on_example()
     layout = joint.layout
     point, last = layout.flatten(lambda latent: latent.initial), next(reversed(layout.latents))
     with torch.no_grad(), forked():

@@ -64,14 +64,6 @@ def values_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str,
         yield from values_in(part, f"{path}[{key!r}]", depth + 1)
 
 
-def are_equal(a: Tensor, b: Tensor) -> bool:
-    """On whatever devices, and with NaN equal to itself."""
-    if a.shape != b.shape:
-        return False
-    a, b = (x if x.layout == torch.strided else x.to_dense() for x in (a, b.to(a.device)))
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-
 def as_tensor(array: Any) -> Tensor | None:
     """None unless it holds numbers."""
     if isinstance(array, Tensor):

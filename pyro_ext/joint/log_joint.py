@@ -261,6 +261,10 @@ class LogJoint:
         """The joint of every latent and row at once."""
         return self
 
+    def on_example(self) -> LogJoint:
+        """The joint of every latent, on the rows that were inspected."""
+        return self
+
     def fingerprint(self, points: Tensor) -> Tensor:
         """Values that differ for another model or other data."""
         return self.value(points)

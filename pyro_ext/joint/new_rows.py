@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arguments import are_equal, arguments_of, as_tensor, values_in
+from ..tensors import are_equal
+from .arguments import arguments_of, as_tensor, values_in
 from .batches import Table
 from .densities import Message
 from .layout import Layout
 from .log_joint import LogJoint
-from .priors import draw_quietly
+from .priors import value_at_zero
 from .program import Program, Visitor, forked
 from .reads import Array
 from .row_joint import RowJoint
-from .supports import bijection_onto, elementary_support
+from .supports import elementary_support
 from .survey import MISFITS, Survey
 
 Shapes = dict[str, torch.Size]
@@ -154,12 +155,7 @@ class _Shapes(Visitor):
         fn = site["fn"]
         if elementary_support(fn).is_discrete:
             return fn.sample()
-        transform = bijection_onto(fn)
-        try:
-            like = draw_quietly(fn)
-        except NotImplementedError:
-            like = self.like
-        return transform(like.new_zeros(transform.inverse_shape(self.shapes[site["name"]])))
+        return value_at_zero(fn, self.like)
 
     def check_shape(self, site: Message) -> None:
         """The fit's own observations may be among the arguments, and are not read."""

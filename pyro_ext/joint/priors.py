@@ -1,6 +1,7 @@
 """What a prior says about where its latent lies, in unconstrained space."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import pyro.distributions as dist
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from .supports import innermost
+from .supports import bijection_onto, innermost
 
 LOCATION_SCALE = (
     torch.distributions.Normal,
@@ -42,6 +43,14 @@ def draw_quietly(fn: Distribution, *shape: int) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Singular sample detected")
         return fn.sample(shape)
+
+
+def value_at_zero(fn: Distribution, like: Tensor) -> Tensor:
+    """The image of unconstrained zeros, in the dtype of a draw, or else in that of ``like``."""
+    transform = bijection_onto(fn)
+    with suppress(NotImplementedError):
+        like = draw_quietly(fn)
+    return transform(like.new_zeros(transform.inverse_shape(fn.batch_shape + fn.event_shape)))
 
 
 def typical_range(

@@ -26,6 +26,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ..checks import require_count
 from ..devices import Device, checked_indices, moved, resolved
+from ..tensors import are_equal
 from .densities import Message, site_mask
 from .limits import require_few_rows
 from .numerics import IN_DOUBLE, Numerics
@@ -219,7 +220,7 @@ class Program:
 
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+        return are_equal(a, b)
     return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
 
 

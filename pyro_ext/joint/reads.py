@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from .densities import Message
 from .log_joint import LogJoint
 from .program import Visitor, forked
-from .row_joint import RowJoint
 from .supports import bijection_onto
 
 Array = Tensor | np.ndarray
@@ -29,7 +28,7 @@ MODULE_CODE = {
 
 def rehearse(joint: LogJoint) -> None:
     """Run the model once at its initial values; if it runs by rows, on only a few."""
-    joint = joint.plain(joint.example) if isinstance(joint, RowJoint) else joint
+    joint = joint.on_example()
     joint.program.run(_Rehearsal(joint))
 
 

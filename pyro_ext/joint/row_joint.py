@@ -270,6 +270,9 @@ class RowJoint(LogJoint):
     def whole(self) -> LogJoint:
         return self.plain()
 
+    def on_example(self) -> LogJoint:
+        return self.plain(self.example)
+
     def fingerprint(self, points: Tensor) -> Tensor:
         def part(batch: Batch) -> Tensor:
             local = torch.zeros_like(self.typical_locals(batch, points))
@@ -298,7 +301,7 @@ class RowJoint(LogJoint):
         assigned: Mapping[str, Tensor] | None = None,
     ) -> FlatEvaluation:
         merged = self._with_typical_locals(self.example, point[None])[0]
-        return self.plain(self.example).run(merged, last=last, assigned=assigned)
+        return self.on_example().run(merged, last=last, assigned=assigned)
 
     def latents(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Of the global latents."""
@@ -318,7 +321,7 @@ class RowJoint(LogJoint):
         wanted = [name for name in self.layout.order if names is None or name in names]
         if set(wanted) <= set(self.judged_sites):
             merged = self._with_typical_locals(self.example, points)
-            return self.plain(self.example).sites(merged, wanted) if wanted else {}
+            return self.on_example().sites(merged, wanted) if wanted else {}
         size = max(1, MOST_DRAWN_ELEMENTS // (self.rows.count * max(1, self.row_layout.dim)))
         chunks = (self._row_sites(chunk, wanted, sampler) for chunk in points.split(size))
         return collect(chunks, len(points))

@@ -16,9 +16,9 @@ from ..tensors import broadcast_shapes
 from .densities import Message
 from .limits import require_few_latents
 from .numerics import Numerics
-from .priors import draw_quietly
+from .priors import value_at_zero
 from .program import Finished, Parameter, Program, Visitor, forked
-from .supports import bijection_onto, elementary_support, innermost
+from .supports import elementary_support, innermost
 
 Kind = Literal["continuous", "discrete", "observed", "deterministic"]
 # What a model raises when it is run on rows that it was not written for.
@@ -72,7 +72,7 @@ class Survey(Visitor):
         as_written: bool = False,
     ) -> None:
         super().__init__({})
-        self.until, self.until_latent = until, until_latent
+        self.until, self.until_latent, self.like = until, until_latent, program.like()
         ways = [Numerics()] if as_written else program.widest_first()
         with torch.no_grad(), forked():
             first_that_runs(partial(self._run, program), ways)
@@ -115,13 +115,7 @@ class Survey(Visitor):
         require_few_latents(site["name"], math.prod(fn.batch_shape + fn.event_shape))
         if elementary_support(fn).is_discrete:
             return self._note(site, "discrete", fn.sample())
-        transform = bijection_onto(fn)
-        try:
-            zeros = torch.zeros_like(transform.inv(draw_quietly(fn)))
-        except NotImplementedError:
-            shape = transform.inverse_shape(fn.batch_shape + fn.event_shape)
-            zeros = self.program.like().new_zeros(shape)
-        return self._note(site, "continuous", transform(zeros))
+        return self._note(site, "continuous", value_at_zero(fn, self.like))
 
     def observed(self, site: Message) -> None:
         self._note(site, "observed", site["value"])

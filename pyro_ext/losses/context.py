@@ -22,7 +22,6 @@ from ..joint.evaluation import FlatEvaluation
 from ..joint.guards import are_same
 from ..joint.log_joint import LogJoint
 from ..joint.program import Parameter, forked
-from ..joint.row_joint import RowJoint
 
 REFUSED = {
     ConditionMessenger: "poutine.condition",
@@ -85,7 +84,7 @@ class _ParameterSearch(FlatEvaluation):
 
 
 def _find_parameters(joint: LogJoint) -> None:
-    plain = joint.plain(joint.example) if isinstance(joint, RowJoint) else joint
+    plain = joint.on_example()
     point = plain.layout.flatten(lambda latent: latent.initial)
     for _ in range(2):  # A PyroModule replaces the tensors that its first run made.
         search = _ParameterSearch(plain.layout, None, point, assigned={})
